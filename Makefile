@@ -1,0 +1,31 @@
+PYTHON ?= python3
+SEED ?= 0
+BIN := .venv/bin
+DEMO_DATA := data/stand-in-own_pendulum.hdf5
+
+.PHONY: demo setup test lint sync
+
+demo: $(DEMO_DATA) .venv/requirements.done
+	$(BIN)/python algorithms/osc.py --env Pendulum-v1 --dataset $(DEMO_DATA) --seed $(SEED) \
+		--estimator-steps 3_000 --steps 15_000 --eval-every 2_500 --eval-episodes 50
+
+setup: .venv/requirements.done
+
+test: .venv/requirements-dev.done
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 4
+
+lint: .venv/requirements-dev.done
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+sync:
+	$(PYTHON) tools/sync.py
+
+$(DEMO_DATA): | .venv/requirements.done
+	$(BIN)/python benchmark/collect.py pendulum
+
+.venv/%.done: %.txt requirements.txt
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet -r $<
+	touch $@
