@@ -1,0 +1,1 @@
+"""Stand-in data, experiment suites, tables, plots and timings."""

@@ -1,0 +1,242 @@
+"""Make a labelled stand-in dataset in D4RL's layout, from a behaviour policy plus noise.
+
+    python benchmark/collect.py hopper-medium
+
+    python benchmark/collect.py pendulum
+
+    python benchmark/collect.py Pendulum-v1 --policy RUN_DIR/seed0 --noise 0.5
+
+A stand-in is not D4RL's data, and a score on it is not a D4RL score.
+"""
+
+import functools
+import itertools
+import multiprocessing
+import os
+import re
+import shlex
+import sys
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+sys.path[:0] = [str(ROOT := Path(__file__).parents[1]), str(ROOT / "algorithms")]
+
+import h5py
+import numpy as np
+import osc
+import tyro
+from tqdm import tqdm
+
+from benchmark import controllers
+from benchmark.machine import cores, script
+
+OWN_POLICIES = Path(__file__).parent / "policies"
+WAVE = 16  # episodes that one process plays side by side
+Episode = dict[str, np.ndarray]
+
+
+@dataclass(frozen=True)
+class Args:
+    task: tyro.conf.Positional[str]  # a D4RL task, "pendulum", or with --policy any simulator
+    policies: Path | None = None  # a folder of policies cloned from D4RL, in place of our own
+    policy: Path | None = None  # one behaviour policy: an .npz file, or a run's seed folder
+    noise: float = 0.3  # σ of the Gaussian noise added before the tanh of --policy
+    rows: int | None = None  # at least so many, in whole episodes; by default the task's own size
+    seed: int = 0  # the data depends on this, not on the number of processes
+    out: Path | None = None  # by default data/NAME.hdf5
+    workers: int | None = None  # processes; by default one for each core
+
+    @property
+    def env(self) -> str:
+        return "Pendulum-v1" if self.task == "pendulum" else osc.d4rl_task(self.task) or self.task
+
+    @property
+    def label(self) -> str:
+        """The dataset's name, which says whose policy made it."""
+        family = "custom" if self.policy else "cloned" if self.policies else "own"
+        return f"stand-in-{family}/{osc.d4rl_task(self.task) or self.task}"
+
+    @property
+    def path(self) -> Path:
+        name = (
+            self.label + f"_{self.rows}" * bool(self.rows) + f"_seed{self.seed}" * bool(self.seed)
+        )
+        return self.out or Path("data", re.sub(r"[^\w.-]", "_", name) + ".hdf5")
+
+
+def policy_file(args: Args, quality: str) -> Path:
+    robot = args.env.split("-")[0]
+    if robot == "antmaze":
+        return args.policy or (args.policies or OWN_POLICIES) / "antmaze_goal_reaching.npz"
+    if args.policies:
+        return args.policies / f"bc_{robot}_{quality.replace('expert', 'medium-expert')}.npz"
+    return OWN_POLICIES / f"{robot}_{quality}.npz"
+
+
+def parts(args: Args) -> list[tuple[str, int]]:
+    """The qualities of behaviour in the dataset, one after the other, and the rows of each."""
+    if args.policy and "antmaze" not in args.env:
+        return [("custom", args.rows or 1_000_000)]
+    if args.task == "pendulum":
+        return [("scripted", args.rows or 100_000)]
+    if not osc.d4rl_task(args.task):
+        osc.make_env(args.task)
+        raise osc.InputError(
+            f"there is no behaviour policy for {args.task}; give one with --policy"
+        )
+    quality = "maze" if "antmaze" in args.env else args.env.split("-", 1)[1]
+    rows = args.rows or (250_000 if quality == "medium-replay" else 1_000_000)
+    halves = [("medium", (rows + 1) // 2), ("expert", (rows + 1) // 2)]
+    return halves if quality == "medium-expert" else [(quality, rows)]
+
+
+def play(envs: list[Any], states: list[Any], act: Callable[..., np.ndarray]) -> list[Episode]:
+    """Finish an episode in each simulator. `act(states, which)` gives actions in [-1, 1]."""
+    low, high = envs[0].action_space.low, envs[0].action_space.high
+    seen: list[list[Any]] = [[osc.flatten(state)] for state in states]
+    steps: list[list[Any]] = [[] for _ in envs]
+    playing = list(range(len(envs)))
+    while playing:
+        actions = act(np.array([seen[i][-1] for i in playing]), playing)
+        osc.require(actions.shape[1:] == low.shape, f"the policy does not give {len(low)} actions")
+        actions = (low + (actions + 1) / 2 * (high - low)).astype(np.float32).clip(low, high)
+        for i, action in zip(list(playing), actions, strict=True):
+            state, reward, terminated, truncated, _ = envs[i].step(action)
+            seen[i].append(osc.flatten(state))
+            steps[i].append((action, reward, terminated, truncated and not terminated))
+            if terminated or truncated:
+                playing.remove(i)
+    episodes = []
+    for visited, rows in zip(seen, steps, strict=True):
+        path = np.array(visited, np.float32)
+        action, reward, terminal, timeout = map(np.array, zip(*rows, strict=True))
+        episode = {"observations": path[:-1], "actions": action, "next_observations": path[1:]}
+        flags = {"terminals": terminal, "timeouts": timeout}
+        episodes.append(episode | {"rewards": reward.astype(np.float32)} | flags)
+    return episodes
+
+
+def maze_wave(args: Args, envs: list[Any], states: list[Any], rng: Any) -> list[Episode]:
+    """As D4RL's mazes were made: walk to any goal, then pay the rows near the evaluation goal."""
+    maze, multistart = envs[0].unwrapped.maze, args.env != "antmaze-umaze"
+    scored = osc.maze_cells(maze, "G")[0]
+    marks = ".RGg" if "diverse" in args.env else "Gg"
+    goals = rng.choice(osc.maze_cells(maze, marks), len(envs))
+    if multistart:  # in umaze the ant is sent to the bare centre, or it would linger on the reward
+        goals += rng.uniform(0, 1, goals.shape) + rng.uniform(0, 0.5, goals.shape)
+    for env, state in zip(envs, states, strict=True):
+        env.unwrapped.goal = (np.inf, np.inf)  # arriving ends nothing
+        if multistart:
+            start = rng.choice(osc.maze_cells(maze, ".R")) + rng.random(2)
+            state[:2] = env.unwrapped.data.qpos[:2] = start
+
+    def act(now: np.ndarray, which: list[int]) -> np.ndarray:
+        pairs = zip(now[:, :2], goals[which], strict=True)
+        targets = np.array([controllers.waypoint(maze, xy, goal, rng) for xy, goal in pairs])
+        return controllers.walk_ant(policy_file(args, "maze"), now, targets, rng)
+
+    episodes = play(envs, states, act)
+    for episode in episodes:
+        near = (
+            np.linalg.norm(episode.pop("next_observations")[:, :2] - scored - 0.75, axis=1) <= 0.5
+        )
+        episode |= {"rewards": near.astype(np.float32), "terminals": near}
+    return episodes
+
+
+def wave(args: Args, quality: str, number: int) -> list[Episode]:
+    """WAVE episodes, which depend only on the seed, the quality and the wave's number."""
+    rng = np.random.default_rng([args.seed, osc.seed_of(quality), number])
+    envs: list[Any] = osc.simulators(args.env, WAVE)
+    states = [env.reset(seed=int(rng.integers(2**31)))[0] for env in envs]
+    space = envs[0].action_space
+    osc.require(space.is_bounded(), f"{args.env} has no finite action bounds")
+    if quality == "maze":
+        return maze_wave(args, envs, states, rng)
+    if quality == "random":
+        return play(envs, states, lambda now, _: rng.uniform(-1, 1, (len(now), *space.shape)))
+    if quality == "best":
+        return play(envs, states, lambda now, _: controllers.swing_up(now))
+    sigma = np.full(WAVE, {"custom": args.noise, "expert": 0.15, "scripted": 1.0}.get(quality, 0.3))
+    pool: list[controllers.Controller]
+    if quality == "scripted":
+        pool = [functools.partial(controllers.swing_up, strength=0.2)]
+    else:
+        mixed = ["medium", quality] if quality == "medium-replay" else [quality]
+        files = [args.policy or policy_file(args, name) for name in mixed]
+        pool = [controllers.from_file(file, space.low, space.high) for file in files]
+        sigma = rng.uniform(0.3, 1.2, WAVE) if quality == "medium-replay" else sigma
+    choice = rng.integers(len(pool), size=WAVE)
+
+    def act(now: np.ndarray, which: list[int]) -> np.ndarray:
+        action = np.choose(choice[which, None], [controller(now) for controller in pool])
+        noise = sigma[which, None] * rng.normal(size=action.shape)
+        return np.tanh(np.arctanh(action.astype(float).clip(-1 + 1e-9, 1 - 1e-9)) + noise)
+
+    return play(envs, states, act)
+
+
+def episodes(args: Args, spread: Callable[..., Any], workers: int) -> Iterator[Episode]:
+    for quality, rows in parts(args):
+        rounds = (range(first, first + workers) for first in itertools.count(0, workers))
+        waves = (
+            w for numbers in rounds for w in spread(functools.partial(wave, args, quality), numbers)
+        )
+        for episode in itertools.chain.from_iterable(waves):
+            yield episode
+            if (rows := rows - len(episode["rewards"])) <= 0:
+                break
+
+
+def mean_return(collected: list[Episode]) -> float:
+    return float(np.mean([episode["rewards"].sum(dtype=np.float64) for episode in collected]))
+
+
+def write(path: Path, collected: list[Episode], about: dict[str, Any]) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_suffix(f".{os.getpid()}.partial")
+    try:
+        with h5py.File(partial, "w") as file:
+            file.attrs.update(about)
+            for key in collected[0]:
+                file[key] = np.concatenate([episode[key] for episode in collected])
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def collect(args: Args) -> None:
+    for name, least in ("rows", 1), ("workers", 1), ("seed", 0), ("noise", 0):
+        value = getattr(args, name)
+        osc.require(value is None or least <= value < np.inf, f"--{name} must be {least} or more")
+    osc.require(not args.path.exists(), f"{args.path} exists: delete it, or choose another --out")
+    total = sum(rows for _, rows in parts(args))
+    workers, collected = args.workers or min(cores(), 1 + total // 200_000), []
+    os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"  # for the workers
+    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), osc.start_worker)
+    with pool, tqdm(total=total, desc=args.label, unit="row", disable=None) as bar:
+        for episode in episodes(args, pool.map if workers > 1 else map, workers):
+            collected.append(episode)
+            bar.update(min(len(episode["rewards"]), total - bar.n))
+    about: dict[str, Any] = {"stand_in": args.label}
+    if args.task == "pendulum":  # 0 is acting at random; 100 is the controller at full torque
+        for key, quality in ("ref_min_score", "random"), ("ref_max_score", "best"):
+            about[key] = mean_return(
+                [e for i in range(16) for e in wave(Args(args.task), quality, i)]
+            )
+    write(args.path, collected, about)
+    print(f"{args.label}: {len(collected):,} episodes, mean return {mean_return(collected):.1f}")
+    command = ["python", script("osc"), "--env", args.env, "--dataset", str(args.path)]
+    print(f"train on it: {shlex.join(command)}")
+
+
+@osc.short_errors()
+def main(argv: list[str] | None = None) -> None:
+    collect(tyro.cli(Args, args=argv, description=__doc__))
+
+
+if __name__ == "__main__":
+    main()

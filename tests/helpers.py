@@ -1,0 +1,127 @@
+import json
+from pathlib import Path
+
+import gymnasium as gym
+import h5py
+import numpy as np
+import pytest
+import torch
+
+ROOT = Path(__file__).parents[1]
+SHARED = ROOT.parent / "shared" / "data"
+needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="needs the files of ../shared/data")
+
+SMALL = ["--width", "16", "--batch-size", "32", "--eval-episodes", "1", "--device", "cpu"]
+ESTIMATOR = ["--estimator-steps", "10", "--estimator-batch-size", "32"]
+TINY = {  # each script, at a size that trains in a moment
+    "osc": [*SMALL, *ESTIMATOR, "--clone-steps", "5", "--steps", "10"],
+    "spot": [*SMALL, *ESTIMATOR, "--estimator-width", "16", "--steps", "10"],
+    "td3_bc": [*SMALL, "--steps", "10"],
+}
+TINY["osc_finetune"] = [*TINY["osc"], "--online-steps", "10"]
+
+
+def arrays(rows=200, observations=3, actions=1, **changes):
+    """A log of random numbers, in episodes of 20 rows. A change of None drops that key."""
+    rng = np.random.default_rng(0)
+    log = {
+        "observations": rng.normal(size=(rows, observations)).astype(np.float32),
+        "actions": rng.uniform(-1, 1, (rows, actions)).astype(np.float32),
+        "rewards": rng.normal(size=rows).astype(np.float32),
+        "terminals": np.zeros(rows, bool),
+        "timeouts": np.arange(rows) % 20 == 19,
+    }
+    return {key: value for key, value in (log | changes).items() if value is not None}
+
+
+def write(path, log, **attributes):
+    with h5py.File(path, "w") as file:
+        file.update(log)
+        file.attrs.update(attributes)
+    return path
+
+
+def words(script, *flags):
+    return [*TINY[script.__name__], *map(str, flags)]
+
+
+def train(script, out, *flags):
+    script.main(words(script, "--out", out, *flags))
+    return out
+
+
+def prepare(script, *flags):
+    """A Run, before any training."""
+    return script.Run(*script.configure(words(script, *flags)))
+
+
+def refusal(call, *args):
+    """The message with which a command fails."""
+    with pytest.raises(SystemExit) as caught:
+        call(*args)
+    assert isinstance(caught.value.code, str)
+    return caught.value.code
+
+
+def result(out, name="seed0"):
+    return json.loads((out / name / "result.json").read_text())
+
+
+def checkpoint(out):
+    return torch.load(out / "checkpoint.pt", weights_only=True)
+
+
+def same_weights(first, second):
+    a, b = checkpoint(first)["agent"], checkpoint(second)["agent"]
+    return a.keys() == b.keys() and all(torch.equal(a[key], b[key]) for key in a)
+
+
+class Toy(gym.Env):
+    """Never ends by itself. It succeeds at its third step, and pays the sum of the action."""
+
+    def __init__(self, low=(-1.0,), high=(1.0,)):
+        self.observation_space = gym.spaces.Box(-np.inf, np.inf, (3,))
+        self.action_space = gym.spaces.Box(np.float32(low), np.float32(high))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.steps = 0
+        return np.zeros(3, np.float32), {}
+
+    def step(self, action):
+        self.steps += 1
+        return (
+            np.zeros(3, np.float32),
+            float(action.sum()),
+            False,
+            False,
+            {"success": self.steps == 3},
+        )
+
+
+def toy(name, limit=10, **bounds):
+    if name not in gym.registry:
+        gym.register(name, "helpers:Toy", kwargs=bounds, max_episode_steps=limit)
+    return name
+
+
+def make_minari(name, env, episodes=3, **extra):
+    """Random play, written by Minari itself. Gives the episodes' buffers."""
+    import minari
+    from minari.data_collector import EpisodeBuffer
+
+    buffers = []
+    for seed in range(episodes):
+        env.action_space.seed(seed)
+        seen, rows = [env.reset(seed=seed)[0]], []
+        while not (rows and any(rows[-1][2:])):
+            state, *outcome, _ = env.step(action := env.action_space.sample())
+            seen.append(state)
+            rows.append((action, *outcome))
+        if isinstance(seen[0], dict):
+            seen = {key: np.array([state[key] for state in seen]) for key in seen[0]}
+        keys = "actions", "rewards", "terminations", "truncations"
+        fields = dict(zip(keys, map(np.array, zip(*rows, strict=True)), strict=True))
+        buffers.append(EpisodeBuffer(observations=seen, infos={}, **fields))
+    minari.create_dataset_from_buffers(name, buffers, env=env, **extra)
+    return buffers

@@ -1,0 +1,179 @@
+"""Settings, evaluation, divergence and the run folder."""
+
+import numpy as np
+import osc
+import pytest
+import spot
+import td3_bc
+import torch
+from helpers import arrays, checkpoint, prepare, refusal, result, same_weights, train, write
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--env hoper-medium", "did you mean hopper-medium?"),
+        ("--env hopper-medium-v0", "did you mean hopper-medium?"),
+        ("--env Pendulum", "did you mean Pendulum-v1?"),
+        ("--env CartPole-v1", "discrete"),
+        ("--env Pendulum-v1", "add --dataset"),
+        ("", "give --env"),
+        ("--env grid --steps -5", "--steps must be 0 or more"),
+        ("--env grid --num-seeds 0", "--num-seeds must be above 0"),
+        ("--env grid --lam nan", "--lam must be finite"),
+        ("--env grid --lam 1 1", "--lam repeats"),
+        ("--env grid --lam", "--lam needs a value"),
+        ("--env grid --gamma 1.5", "--gamma must be at most 1"),
+        ("--dataset log.hdf5 --device cuda:99", "not on this machine"),
+    ],
+)
+def test_a_bad_command_is_refused_and_leaves_nothing(flags, cause, log, tmp_path):
+    assert cause in refusal(train, osc, tmp_path / "out", *flags.split())
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_flag_beats_a_preset_even_when_it_equals_the_default(tmp_path):
+    maze = write(tmp_path / "a.hdf5", arrays(200, 29, 8))
+    flags = ["--env", "antmaze-medium-play", "--dataset", str(maze), "--recipe", "paper"]
+    preset, _ = osc.configure(flags)
+    assert (preset.lam, preset.eps, preset.estimator_lr, preset.actor_lr) == (
+        (0.7,),
+        (1.1,),
+        1e-3,
+        1e-4,
+    )
+    assert (preset.reward_shift, preset.dropout, preset.standardize) == (-1, 0, False)
+    typed, _ = osc.configure([*flags, "--lam", "0.3", "--reward-shift", "0", "--standardize"])
+    assert (typed.lam, typed.reward_shift, typed.standardize, typed.eps) == (
+        (0.3,),
+        0,
+        True,
+        (1.1,),
+    )
+    assert spot.configure(flags[:4])[0].lam == (0.05,)
+
+
+def test_data_without_a_preset_says_so(log, capsys):
+    osc.configure(["--dataset", str(log), "--recipe", "paper"])
+    assert "no preset for log.hdf5" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("script", "change"),
+    [(osc, f) for f in ["--no-standardize", "--no-layer-norm", "--small-init", "--dropout=0.5"]]
+    + [(osc, f) for f in ["--quantile=0.5", "--eps=0.5", "--alpha=1", "--reward-shift=-1"]]
+    + [(spot, f) for f in ["--penalty=osc", "--estimator=diffusion", "--iwae-samples=3"]],
+)
+def test_each_option_changes_the_policy(script, change, log, tmp_path):
+    flags = "--dataset", log, "--precision", "fp32"
+    outs = [train(script, tmp_path / f"{len(f)}", *flags, *f) for f in ([], [change])]
+    assert not torch.equal(*(checkpoint(out)["agent"]["actor.weight0"] for out in outs))
+
+
+def test_epsilon_is_calibrated_on_the_data(log, tmp_path):
+    found = result(train(osc, tmp_path / "out", "--dataset", log, "--quantile", 0.9))
+    assert found["metrics"]["in_support_data"] == pytest.approx(0.9, abs=1e-3)
+    assert found["config"]["alpha"] == pytest.approx(5 / found["config"]["eps"])
+
+
+def test_evaluating_does_not_touch_training(pendulum, tmp_path):
+    flags = *pendulum, "--dropout", 0.5, "--steps", 60
+    often = train(osc, tmp_path / "a", *flags, "--eval-every", 7)
+    seldom = train(osc, tmp_path / "b", *flags, "--eval-every", 1000)
+    assert same_weights(often, seldom)
+    assert result(often)["return"] == result(seldom)["return"]
+    policy = osc.load_policy(often / "seed0")
+    assert policy([1, 0, 0]) == policy([1, 0, 0])
+
+
+def test_evaluation_processes_give_the_same_curves(pendulum, tmp_path):
+    flags = *pendulum, "--eval-every", 2, "--num-seeds", 2
+    inline = train(td3_bc, tmp_path / "a", *flags)
+    overlapped = train(td3_bc, tmp_path / "b", *flags, "--eval-workers", 1)
+    assert len(result(inline, "seed1")["curve"]) == 6
+    assert result(inline, "seed1")["curve"] == result(overlapped, "seed1")["curve"]
+
+
+def test_the_last_evaluation_is_reported_not_the_best(pendulum, tmp_path, monkeypatch):
+    returns = iter([10, 90, 20])
+    monkeypatch.setattr(osc, "evaluate", lambda *_, **__: {"return": next(returns)})
+    assert result(train(osc, tmp_path / "out", *pendulum, "--eval-every", 5))["return"] == 20
+
+
+def test_tensorboard_has_what_is_needed_to_judge_a_run(pendulum, tmp_path):
+    out = train(osc, tmp_path / "out", *pendulum, "--lam", 0.1, 1)
+    events = EventAccumulator(str(out / "seed0_lam0.1")).Reload()
+    names = "Q critic_loss actor_loss F_policy F_data in_support_policy in_support_data".split()
+    assert {"estimator/loss", *(f"policy/{name}" for name in names)} <= set(
+        events.Tags()["scalars"]
+    )
+    assert [point.step for point in events.Scalars("eval/return")] == [0, 10]
+
+
+def train_with_nan(flags, poisoned):
+    """From the fifth update on, the given runs' rewards are NaN."""
+    run = prepare(td3_bc, *flags, "--num-seeds", 2, "--eval-every", 4)
+    agent = td3_bc.TD3BC(run)
+
+    def update(batch, draws):
+        batch.reward[poisoned] += np.nan if draws.step() >= 4 else 0
+        return agent.update(batch, draws)
+
+    with pytest.raises(SystemExit) as caught:
+        run.fit(agent, [td3_bc.Stage("policy", 10, update)])
+    assert caught.value.code == 1
+
+
+def test_a_diverged_run_keeps_its_last_good_policy_and_the_others_finish(
+    pendulum, tmp_path, capsys
+):
+    train_with_nan([*pendulum, "--out", out := tmp_path / "a"], [0])
+    assert "diverged: critic_loss was not finite" in capsys.readouterr().err
+    assert (result(out)["status"], result(out)["steps"]) == ("failed", 4)
+    assert np.isfinite(osc.load_policy(out / "seed0")(np.zeros(3))).all()
+    healthy = train(td3_bc, tmp_path / "b", *pendulum, "--num-seeds", 2)
+    assert result(out, "seed1")["status"] == "finished"
+    assert result(out, "seed1")["return"] == result(healthy, "seed1")["return"]
+
+
+def test_when_every_run_diverges_the_checkpoint_stays_good(pendulum, tmp_path):
+    train_with_nan([*pendulum, "--out", out := tmp_path / "a", "--save-every", 1e-9], [0, 1])
+    assert checkpoint(out)["done"] == {"policy": 4}
+    assert all(x.isfinite().all() for x in checkpoint(out)["agent"].values())
+
+
+def test_a_run_is_never_overwritten_unasked(log, tmp_path):
+    before = result(out := train(osc, tmp_path / "out", "--dataset", log))
+    assert "--resume" in refusal(train, osc, out, "--dataset", log)
+    assert result(out) == before
+
+
+def test_loading_never_runs_a_files_code(tmp_path, pendulum):
+    class Attack:
+        def __reduce__(self):
+            return open, (str(tmp_path / "ran"), "w")
+
+    torch.save({"format": 1, "layers": Attack()}, tmp_path / "policy.pt")
+    with pytest.raises(osc.InputError, match="damaged"):
+        osc.load_policy(tmp_path)
+    assert not (tmp_path / "ran").exists()
+    saved = checkpoint(out := train(osc, tmp_path / "out", *pendulum))
+    saved["config"]["env"] = "this:Pendulum-v1"
+    torch.save(saved, out / "checkpoint.pt")
+    assert "--env this:Pendulum-v1, not None" in refusal(osc.main, ["--resume", "--out", str(out)])
+
+
+def test_a_newer_format_is_named(tmp_path):
+    torch.save({"format": 2}, tmp_path / "policy.pt")
+    with pytest.raises(osc.InputError, match="needs a newer release"):
+        osc.load_policy(tmp_path)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("script", [osc, spot, td3_bc])
+def test_cuda_graphs_match_eager_updates(script, log, tmp_path, monkeypatch):
+    flags = "--dataset", log, "--device", "cuda", "--precision", "fp32", "--steps", 120
+    graphs = checkpoint(train(script, tmp_path / "a", *flags))["agent"]
+    monkeypatch.setattr(script.Stepper, "rehearse", lambda _: 0.0)
+    torch.testing.assert_close(graphs, checkpoint(train(script, tmp_path / "b", *flags))["agent"])
