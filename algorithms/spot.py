@@ -86,7 +86,7 @@ class Args:
     device: str = "auto"  # cpu, cuda or cuda:N; auto takes a GPU if there is one
     precision: Literal["auto", "bf16", "tf32", "fp32"] = "auto"  # of the hidden layers' products
     threads: int = 1  # CPU threads for training; more help only on an idle machine
-    eval_workers: int | None = None  # processes that evaluate during training; none on a CPU
+    eval_workers: int | None = None  # evaluation processes; by default only beside a GPU
     batch_size: int = 256  # transitions in each update
     width: int = 256  # units in each hidden layer
     gamma: float = 0.99  # γ, the discount
@@ -439,12 +439,14 @@ class MLP(nn.Module):
                 self.layers[i].append(parameter)
 
     def forward(self, x: Tensor, masks: Tensor | None = None) -> Tensor:
-        last = len(self.layers) - 1
+        last, count = len(self.layers) - 1, x.shape[0]
         for i, (weight, bias) in enumerate(self.layers):
-            if len(x) < len(weight):  # only the first members are asked for
-                weight, bias = weight[: len(x)], bias[: len(x)]
+            if count < weight.shape[0]:  # only the first members are asked for
+                weight, bias = weight[:count], bias[:count]
             if self.bf16 and 0 < i < last:  # bf16 has 8 bits: too few for raw states, or for Q
                 x = torch.bmm(x.bfloat16(), weight.bfloat16()).float().add_(bias)
+            elif weight.shape[2] == 1:  # one output is cheaper without a matrix routine
+                x = (x * weight.mT).sum(dim=2, keepdim=True).add_(bias)
             else:
                 x = torch.bmm(x, weight).add_(bias)
             if i < last:
@@ -796,12 +798,15 @@ def is_minari(name: str) -> bool:
 
 def open_minari(name: str, simulate: bool) -> Any:
     """A Minari dataset. Its metadata names code to call, so only known simulators are let by."""
+    import huggingface_hub
     import minari
 
     path = minari.storage.get_dataset_path(name) / "data"
     try:
         if not path.exists():
             print(f"downloading {name} to {path.parent}")
+            if "MINARI_REMOTE" not in os.environ:  # with no network, minari retries for 23 s
+                huggingface_hub.get_session().head(huggingface_hub.constants.ENDPOINT, timeout=5)
             minari.download_dataset(name)
         about = minari.dataset.minari_storage.MinariStorage.read_raw_metadata(path)
         if simulate or not {"observation_space", "action_space"} <= about.keys():

@@ -24,7 +24,7 @@ from benchmark import collect
 # The online steps, and the score wanted of each policy. The best one is exported as the expert.
 PLANS = {
     "hopper": (300_000, {"medium-replay": 20, "medium": 50}),
-    "halfcheetah": (250_000, {"medium-replay": 20, "medium": 42}),
+    "halfcheetah": (250_000, {"medium-replay": 20, "medium": 35}),
     "walker2d": (400_000, {"medium-replay": 20, "medium": 65}),
     "antmaze": (250_000, {}),
 }
@@ -103,7 +103,9 @@ def main(
         episodes += collect.wave(collect.Args(env), "random", len(episodes))
     collect.write(dataset := out / f"{robot}-random.hdf5", episodes, {"stand_in": env})
     flags = "--recipe auto --lam 0 --steps 0 --width 128 --actor-lr 6e-4 --critic-lr 1e-3 --resume"
-    flags += " --gamma 0.97 --exploration 0.2" if robot == "antmaze" else " --no-standardize"
+    flags += {"antmaze": " --gamma 0.97 --exploration 0.2", "halfcheetah": " --no-standardize"}.get(
+        robot, ""
+    )
     flags += f" --env {env} --online-steps {steps or PLANS[robot][0]} --device cpu"
     args, data = finetune.configure(
         [*flags.split(), f"--dataset={dataset}", f"--out={out / robot}"]

@@ -1,0 +1,179 @@
+"""Time every script through its real command line, on a quiet machine.
+
+    python benchmark/speed.py peers --d3rlpy OTHER_VENV/bin/python
+
+    python benchmark/speed.py stages
+
+    python benchmark/speed.py sizes
+
+`peers` compares updates a second side by side, `stages` shows where a command's time goes, and
+`sizes` varies the data, the batch and the number of seeds. The data is random.
+"""
+
+import json
+import os
+import shlex
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+sys.path[:0] = [str(Path(__file__).parents[1])]
+
+import h5py
+import numpy as np
+import tyro
+
+from benchmark import formats, machine
+from benchmark.formats import Table
+
+HERE = Path(__file__).parent
+SCRIPTS = {  # {n} is the number of updates in each stage
+    "OSC (paper)": "osc --recipe paper --estimator-steps {n}",
+    "OSC (auto)": "osc --estimator-steps {n} --clone-steps {n}",
+    "OSC fine-tuned": "osc_finetune --estimator-steps {n} --clone-steps {n} --online-steps {n}",
+    "SPOT": "spot --estimator-steps {n}",
+    "TD3+BC": "td3_bc",
+}
+SIZES = [  # rows, observations, actions, batch, seeds
+    (10_000, 3, 1, 256, 1),
+    (1_000_000, 17, 6, 256, 1),
+    (1_000_000, 17, 6, 256, 10),
+    (1_000_000, 17, 6, 1024, 1),
+    (200_000, 376, 17, 256, 1),
+    (10_000_000, 17, 6, 256, 1),
+]
+
+
+@dataclass
+class Args:
+    part: tyro.conf.Positional[Literal["peers", "stages", "sizes"]]
+    updates: int = 1_000  # in each stage of each timing
+    rounds: int = 3  # for peers: each contender runs once a round, and the median counts
+    rows: int = 1_000_000  # for peers and stages
+    device: str = "cpu"  # for our scripts; the peers here always use one CPU thread
+    d3rlpy: Path | None = None  # the Python of an environment that has d3rlpy
+    peer_osc: tuple[str, ...] = ()  # NAME=COMMAND; given FILE UPDATES, it prints updates a second
+    peer_td3_bc: tuple[str, ...] = ()  # the same, for other implementations of TD3+BC
+    format: Literal["terminal", "markdown"] = "terminal"
+
+
+def random_data(folder: Path, rows: int, observations: int, actions: int) -> Path:
+    """Written in pieces: a child process would inherit this one's peak memory as its own."""
+    path, rng = folder / f"{rows}x{observations}.hdf5", np.random.default_rng(0)
+    widths = {"observations": observations, "next_observations": observations, "actions": actions}
+    with h5py.File(path, "w") as file:
+        file["terminals"], file["timeouts"] = (
+            np.zeros(rows, bool),
+            np.tile([False] * 999 + [True], rows // 1000),
+        )
+        for key, shape in ({k: (w,) for k, w in widths.items()} | {"rewards": ()}).items():
+            array = file.create_dataset(key, (rows, *shape), np.float32)
+            for start in range(0, rows, 1_000):
+                array[start : start + 1_000] = rng.uniform(-1, 1, (1_000, *shape))
+    return path
+
+
+def measure(method: str, data: Path, updates: int, *flags: str) -> dict[str, Any]:
+    """A run's result, with its whole time, the time to its first update, and its peak memory."""
+    script, *own = f"{SCRIPTS[method]} --steps {{n}}".format(n=updates).split()
+    with tempfile.TemporaryDirectory() as out, tempfile.TemporaryFile("w+") as errors:
+        command = [sys.executable, machine.script(script), *own, "--dataset", str(data), *flags]
+        start, ready = time.perf_counter(), 0.0
+        process = subprocess.Popen([*command, "--out", out], stdout=subprocess.PIPE, stderr=errors)
+        for line in process.stdout or ():
+            ready = time.perf_counter() - start if b" run(s) on " in line else ready
+        _, status, usage = os.wait4(process.pid, 0)
+        if status:
+            errors.seek(0)
+            raise SystemExit(f"error: {shlex.join(command)} failed:\n{errors.read()}")
+        peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
+        timing = {"whole": time.perf_counter() - start, "ready": ready, "peak_gb": peak}
+        return json.loads(Path(out, "seed0/result.json").read_text()) | timing
+
+
+def peers(args: Args, folder: Path) -> Table:
+    data = random_data(folder, args.rows, 17, 6)
+
+    def named(peers: tuple[str, ...]) -> dict[str, list[str]]:
+        return {peer.partition("=")[0]: shlex.split(peer.partition("=")[2]) for peer in peers}
+
+    rivals = {"OSC (paper)": {"plain PyTorch": [sys.executable, str(HERE / "plain.py")]}}
+    rivals["OSC (paper)"] |= named(args.peer_osc)
+    rivals["TD3+BC"] = named(args.peer_td3_bc)
+    if args.d3rlpy:
+        rivals["TD3+BC"]["d3rlpy"] = [str(args.d3rlpy), str(HERE / "peer_d3rlpy.py")]
+    rates: dict[tuple[str, str], list[float]] = {}
+    for _ in range(args.rounds):
+        for method, commands in rivals.items():
+            for precision in "auto", "fp32":
+                flags = "--precision", precision, "--device", args.device
+                rate = measure(method, data, args.updates, *flags)["updates_per_second"]
+                rates.setdefault((method, f"ours, {precision}"), []).append(rate)
+            for name, command in commands.items():
+                printed = subprocess.check_output([*command, str(data), str(args.updates)])
+                rates.setdefault((method, name), []).append(float(printed.split()[-1]))
+    median = {key: statistics.median(values) for key, values in rates.items()}
+    rows = [["method", "code", "updates/s", "range", "ours (auto) is", "ours (fp32) is"]]
+    for (method, name), values in rates.items():
+        ours = [median[method, f"ours, {precision}"] for precision in ("auto", "fp32")]
+        ratios = [f"{x / median[method, name]:.2f}×" * (name in rivals[method]) for x in ours]
+        span = f"{min(values):.0f}–{max(values):.0f}"
+        rows.append([method, name, f"{median[method, name]:.0f}", span, *ratios])
+    return Table("The update loop, side by side", rows)
+
+
+def stages(args: Args, folder: Path) -> Table:
+    data, loops = (
+        random_data(folder, args.rows, 17, 6),
+        ["estimator", "cloning", "policy", "online"],
+    )
+    rows = [
+        ["method", "first update", *(f"{name}/s" for name in loops), "evaluation", "checkpoint"]
+    ]
+    for method in SCRIPTS:
+        flags = "--env", "halfcheetah-medium", "--device", args.device, "--eval-every", "1000000000"
+        result = measure(method, data, args.updates, *flags, "--save-every", "1e9")
+        seconds = result["seconds"]
+        rates = [
+            f"{args.updates / seconds[name]:.0f}" if name in seconds else "–" for name in loops
+        ]
+        evaluation = seconds["evaluation"] / len(result["curve"])
+        costs = f"{evaluation:.2f} s", f"{seconds['checkpoint']:.2f} s"
+        rows.append([method, f"{result['ready']:.1f} s", *rates, *costs])
+    return Table(
+        "Each stage, with one seed", rows, ["An evaluation is 10 episodes of HalfCheetah."]
+    )
+
+
+def sizes(args: Args, folder: Path) -> Table:
+    methods = [method for method in SCRIPTS if "finetune" not in SCRIPTS[method]]
+    rows = [["rows", "obs.", "batch", "seeds", *methods, "first update", "peak GB", "data GB"]]
+    for count, observations, actions, batch, seeds in SIZES:
+        data = random_data(folder, count, observations, actions)
+        flags = "--batch-size", str(batch), "--num-seeds", str(seeds), "--device", args.device
+        updates = max(2, args.updates * 256 // batch // seeds)
+        found = [measure(method, data, updates, *flags) for method in methods]
+        rates = [f"{result['updates_per_second']:.0f}" for result in found]
+        ready, peak = (max(result[key] for result in found) for key in ("ready", "peak_gb"))
+        costs = f"{ready:.1f} s", f"{peak:.2f}", f"{data.stat().st_size / 1e9:.2f}"
+        rows.append([f"{count:,}", str(observations), str(batch), str(seeds), *rates, *costs])
+        data.unlink()
+    return Table("Updates a second of each seed", rows, ["Time and memory are the worst method's."])
+
+
+def main(argv: list[str] | None = None) -> None:
+    args = tyro.cli(Args, args=argv, description=__doc__)
+    if min(args.updates, args.rounds, args.rows) < 1 or args.rows % 1_000:
+        raise SystemExit("error: counts must be above 0, and --rows a multiple of 1,000")
+    with tempfile.TemporaryDirectory() as folder:
+        table = {"peers": peers, "stages": stages, "sizes": sizes}[args.part](args, Path(folder))
+    print(getattr(formats, args.format)(table))
+
+
+if __name__ == "__main__":
+    main()

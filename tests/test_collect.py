@@ -1,0 +1,77 @@
+import h5py
+import numpy as np
+import osc
+import pytest
+from helpers import SHARED, needs_shared, refusal, train
+
+from benchmark import collect
+
+
+def made(path, *words):
+    collect.main([*map(str, words), "--out", str(path)])
+    with h5py.File(path) as file:
+        return {key: file[key][()] for key in file}
+
+
+@pytest.mark.parametrize("quality", ["random", "medium", "medium-replay", "medium-expert"])
+def test_a_stand_in_is_labelled_and_made_of_whole_episodes(quality, tmp_path, capsys):
+    log = made(path := tmp_path / "a.hdf5", task := f"hopper-{quality}", "--rows", 2000)
+    assert f"--env {task} --dataset {path}" in capsys.readouterr().out
+    ends = log["terminals"] | log["timeouts"]
+    assert len(ends) >= 2000 and ends[-1]
+    follows = (log["next_observations"][:-1] == log["observations"][1:]).all(axis=1)
+    assert np.array_equal(follows, ~ends[:-1])
+    data = osc.load_data(task, str(path))
+    assert (data.kind, data.name) == ("stand-in", f"stand-in-own/{task}")
+
+
+def test_the_file_does_not_depend_on_the_number_of_processes(tmp_path):
+    for workers in "12":
+        made(tmp_path / workers, "hopper-random", "--rows", 1000, "--workers", workers)
+    assert (tmp_path / "1").read_bytes() == (tmp_path / "2").read_bytes()
+
+
+def test_a_maze_has_d4rls_layout(tmp_path):
+    log = made(tmp_path / "a.hdf5", "antmaze-umaze", "--rows", 5000)
+    assert "next_observations" not in log
+    assert np.array_equal(log["rewards"], log["terminals"])
+    assert np.flatnonzero(log["timeouts"]).tolist() == list(range(699, 5600, 700))
+    paid = log["observations"][1:][(log["terminals"] & ~log["timeouts"])[:-1], :2]
+    assert len(paid) and np.linalg.norm(paid - (0.75, 8.75), axis=1).max() <= 0.5
+
+
+def test_a_trained_policy_can_collect(pendulum, tmp_path):
+    folder = train(osc, tmp_path / "out", *pendulum) / "seed0"
+    log = made(tmp_path / "a.hdf5", "Pendulum-v1", "--policy", folder, "--noise", 0, "--rows", 200)
+    assert log["actions"] == pytest.approx(osc.load_policy(folder)(log["observations"]), abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ("hoper-medium", "did you mean hopper-medium"),
+        ("Pendulum-v1", "give one with --policy"),
+        ("pendulum --rows -1", "--rows must be 1 or more"),
+        ("pendulum --out log.hdf5", "exists"),
+        ("hopper-medium --policies nowhere --rows 9", "no policy file"),
+        ("hopper-medium --policy log.hdf5 --rows 9", "not an .npz file"),
+    ],
+)
+def test_a_bad_command_is_refused(words, cause, log, tmp_path):
+    assert cause in refusal(collect.main, words.split())
+    assert [path.name for path in tmp_path.iterdir()] == [log.name]
+
+
+@needs_shared
+def test_cloned_policies_make_another_family(tmp_path):
+    made(
+        path := tmp_path / "a.hdf5",
+        "hopper-medium",
+        "--policies",
+        SHARED / "policies",
+        "--rows",
+        9000,
+    )
+    data = osc.load_data("hopper-medium", str(path))
+    assert data.name == "stand-in-cloned/hopper-medium"
+    assert 38 < data.score(data.mean_return) < 52
