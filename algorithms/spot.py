@@ -1156,8 +1156,8 @@ def start_worker() -> None:
 
 # >>> folder, from osc.py
 FORMAT = 1  # of checkpoint.pt, policy.pt and result.json
-LOCAL = {"out", "resume", "save_every", "device", "precision", "threads", "eval_workers"}
-LOCAL |= {"start_from", "estimator_from"}  # these flags belong to a command, not to its run
+FOLDERS = {"out", "resume", "start_from", "estimator_from"}  # a command's flags, not its run's
+LOCAL = FOLDERS | {"save_every", "device", "precision", "threads", "eval_workers"}
 ONLINE = {"online_steps", "online_gamma", "lam_end", "exploration"}
 
 
@@ -1359,13 +1359,12 @@ class Run(Folder):
             if left := stepper.stage.steps - self.done.get(stepper.stage.name, 0):
                 seconds += left * stepper.rehearse()
         self.agent.load_state_dict(start)  # a rehearsal is not training
-        shown = {
-            k: v for k, v in asdict(self.args).items() if k not in LOCAL and v not in (None, ())
-        }
+        shown = {k: v for k, v in vars(self.args).items() if k not in LOCAL and v not in (None, ())}
         print(f"{ALGORITHM} on {data.name} ({data.kind} data), {len(data.table):,} transitions")
         print("settings:", ", ".join(f"{name}={value}" for name, value in shown.items()))
         where = f"{len(self)} run(s) on {self.device} in {self.precision}, into {self.path}"
-        print(f"{where}: about {tqdm.format_interval(seconds)}, plus time in the simulator")
+        simulator = ", plus time in the simulator" if data.env else ""
+        print(f"{where}: about {tqdm.format_interval(seconds)}{simulator}")
         if shortcut and seconds > 1800:
             task = [f"{flag(k)}={shown[k]}" for k in ("env", "dataset") if k in shown]
             print(f"for a far shorter run: {shlex.join(['python', sys.argv[0], *task])} {shortcut}")
@@ -1493,7 +1492,8 @@ class Run(Folder):
         return f"{key} {np.mean(values):.1f}" if values else ""
 
     def summarize(self) -> None:
-        key = "score" if self.data.reference else "return"
+        key, args = "score" if self.data.reference else "return", self.args
+        reward = (self.table[:, self.state_dim + self.action_dim] + args.reward_shift).abs().max()
         for i, result in enumerate(self.results):
             line = result.get("error") or "trained; there is no simulator to score it in"
             if result["status"] == "finished" and result["curve"]:
@@ -1502,6 +1502,8 @@ class Run(Folder):
                     line = f"offline {self.describe([i], 'offline_')} → {self.describe([i])}"
                 if result.get("exploring_return") is not None:
                     line += f"; while exploring, {self.describe([i], 'exploring_')}"
+            if abs(q := result.get("metrics", {}).get("Q", 0)) * (1 - args.gamma) > 10 * reward > 0:
+                line += f". Do not trust it: Q is {q:.3g}, far more than the rewards can add up to"
             print(f"{self.dirs[i].name}: {result['status']}, {line}")
         print(f"the data's own {self.describe([0], 'data_')}: {self.data.name} ({self.data.kind})")
         print(f"policies, results and TensorBoard logs are in {self.path}")
@@ -1738,7 +1740,8 @@ def configure(argv: Sequence[str] | None) -> tuple[Args, Data | None]:
         check_ranges(args)
         return args
 
-    earlier = {k: v for k, v in earlier_run(parse({})).get("config", {}).items() if k not in LOCAL}
+    saved = earlier_run(parse({})).get("config", {})
+    earlier = {name: value for name, value in saved.items() if name not in FOLDERS}
     if ":" in (earlier.get("env") or ""):  # Gymnasium would import it, so it has to be typed again
         del earlier["env"]
     args = parse(earlier)

@@ -123,7 +123,7 @@ def maze_wave(args: Args, envs: list[Any], states: list[Any], rng: Any) -> list[
     """As D4RL's mazes were made: walk to any goal, then pay the rows near the evaluation goal."""
     maze, multistart = envs[0].unwrapped.maze, args.env != "antmaze-umaze"
     scored = osc.maze_cells(maze, "G")[0]
-    marks = ".RGg" if "diverse" in args.env else "Gg"
+    marks = ".RGg" if "diverse" in args.env else "g" if maze == "medium" else "Gg"
     goals = rng.choice(osc.maze_cells(maze, marks), len(envs))
     if multistart:  # in umaze the ant is sent to the bare centre, or it would linger on the reward
         goals += rng.uniform(0, 1, goals.shape) + rng.uniform(0, 0.5, goals.shape)
@@ -228,7 +228,9 @@ def collect(args: Args) -> None:
                 [e for i in range(16) for e in wave(Args(args.task), quality, i)]
             )
     write(args.path, collected, about)
-    print(f"{args.label}: {len(collected):,} episodes, mean return {mean_return(collected):.1f}")
+    data = osc.load_data(args.env, str(args.path))
+    score = f", score {data.score(data.mean_return):.1f}" if data.reference else ""
+    print(f"{args.label}: {len(collected):,} episodes, mean return {data.mean_return:.5g}{score}")
     command = ["python", script("osc"), "--env", args.env, "--dataset", str(args.path)]
     print(f"train on it: {shlex.join(command)}")
 

@@ -23,9 +23,9 @@ from benchmark import collect
 
 # The online steps, and the score wanted of each policy. The best one is exported as the expert.
 PLANS = {
-    "hopper": (300_000, {"medium-replay": 20, "medium": 50}),
+    "hopper": (400_000, {"medium-replay": 20, "medium": 45}),
     "halfcheetah": (250_000, {"medium-replay": 20, "medium": 35}),
-    "walker2d": (400_000, {"medium-replay": 20, "medium": 65}),
+    "walker2d": (400_000, {"medium-replay": 20, "medium": 55}),
     "antmaze": (250_000, {}),
 }
 

@@ -43,10 +43,11 @@ def signal_at(monkeypatch, script, stage, step, number):
 )
 def test_a_signal_in_any_stage_saves(script, stage, number, tmp_path, monkeypatch):
     data = write(tmp_path / "a.hdf5", arrays(200, 11, 3))
-    flags = (
-        "--env hopper-medium --num-seeds 2 --dropout 0.1 --estimator-steps 70 --steps 70".split()
-    )
-    flags += ["--dataset", data, "--online-steps", 120] + ["--clone-steps", 70] * (script != spot)
+    flags = "--env hopper-medium --num-seeds 2 --dropout 0.1 --precision fp32 --steps 70".split()
+    flags += ["--dataset", data, "--estimator-steps", 70, "--online-steps", 120] + [
+        "--clone-steps",
+        70,
+    ] * (script != spot)
     whole = train(script, tmp_path / "whole", *flags)
     with monkeypatch.context() as patch, pytest.raises(SystemExit) as caught:
         signal_at(patch, script, stage, 56, number)

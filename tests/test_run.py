@@ -148,6 +148,16 @@ def test_when_every_run_diverges_the_checkpoint_stays_good(pendulum, tmp_path):
     assert all(x.isfinite().all() for x in checkpoint(out)["agent"].values())
 
 
+def test_a_critic_that_runs_away_while_finite_is_called_out(log, tmp_path, capsys):
+    train(td3_bc, tmp_path / "a", "--dataset", log)
+    assert "Do not trust" not in capsys.readouterr().out
+    run = prepare(td3_bc, "--dataset", log, "--out", tmp_path / "b")
+    agent = td3_bc.TD3BC(run)
+    agent.critic.bias2.data += 1e5
+    run.fit(agent, [td3_bc.Stage("policy", 2, agent.update)])
+    assert "Do not trust it: Q is 1e+05" in capsys.readouterr().out
+
+
 def test_a_run_is_never_overwritten_unasked(log, tmp_path):
     before = result(out := train(osc, tmp_path / "out", "--dataset", log))
     assert "--resume" in refusal(train, osc, out, "--dataset", log)
