@@ -21,12 +21,12 @@ from torch import Tensor
 
 from benchmark import collect
 
-# The online steps, and the score wanted of each policy. The best one is exported as the expert.
+# The online steps, the body's own flags, and the score wanted of each policy but the best.
 PLANS = {
-    "hopper": (400_000, {"medium-replay": 20, "medium": 45}),
-    "halfcheetah": (250_000, {"medium-replay": 20, "medium": 35}),
-    "walker2d": (400_000, {"medium-replay": 20, "medium": 55}),
-    "antmaze": (250_000, {}),
+    "hopper": (400_000, "--no-standardize --tau 0.02 --exploration 0.2", {"medium": 45}),
+    "halfcheetah": (250_000, "--no-standardize", {"medium": 35}),
+    "walker2d": (400_000, "", {"medium": 55}),
+    "antmaze": (250_000, "--gamma 0.97 --exploration 0.2", {}),
 }
 
 
@@ -103,10 +103,8 @@ def main(
         episodes += collect.wave(collect.Args(env), "random", len(episodes))
     collect.write(dataset := out / f"{robot}-random.hdf5", episodes, {"stand_in": env})
     flags = "--recipe auto --lam 0 --steps 0 --width 128 --actor-lr 6e-4 --critic-lr 1e-3 --resume"
-    flags += {"antmaze": " --gamma 0.97 --exploration 0.2", "halfcheetah": " --no-standardize"}.get(
-        robot, ""
-    )
-    flags += f" --env {env} --online-steps {steps or PLANS[robot][0]} --device cpu"
+    planned, own, wanted = PLANS[robot]
+    flags += f" {own} --env {env} --online-steps {steps or planned} --device cpu"
     args, data = finetune.configure(
         [*flags.split(), f"--dataset={dataset}", f"--out={out / robot}"]
     )
@@ -116,8 +114,8 @@ def main(
     run.fit(agent, [finetune.online_stage(run, agent)])
     curve, best = run.results[0]["curve"], "goal_reaching" if robot == "antmaze" else "expert"
     chosen = {best: max(curve, key=lambda point: point["return"])}
-    for quality, wanted in PLANS[robot][1].items():
-        chosen[quality] = curve[np.argmin([abs(point["score"] - wanted) for point in curve])]
+    for quality, score in (wanted | {"medium-replay": 20} if wanted else {}).items():
+        chosen[quality] = curve[np.argmin([abs(point["score"] - score) for point in curve])]
     for quality, point in chosen.items():
         export(run.dirs[0], point, out / "policies" / f"{robot}_{quality}.npz")
 
