@@ -1,7 +1,7 @@
 # /// script
 # requires-python = ">=3.11"
 # dependencies = [
-#   "torch>=2.11,<3", "numpy>=2", "gymnasium[mujoco]>=1.2,<2", "mujoco>=3.2.3,<4.3", "h5py>=3.11",
+#   "torch>=2.11,<3", "numpy>=2", "gymnasium[mujoco]>=1.2,<2", "mujoco>=3.3,<4.3", "h5py>=3.11",
 #   "minari[hdf5,hf]>=0.6,<0.7", "pillow", "tyro>=1,<2", "tensorboard>=2.18", "tqdm>=4.66",
 # ]
 # ///

@@ -26,6 +26,7 @@ except ImportError:
     raise SystemExit("error: plots need `pip install matplotlib`") from None
 
 STYLE: Any = {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}
+STYLE |= {"axes.formatter.useoffset": False}
 SYMBOLS = {"lam": "λ", "alpha": "α", "eps": "ε"}
 PATH = [(0, 0), (0, 1), (0, 2), (1, 2), (2, 2), (3, 2), (4, 2), (4, 3), (4, 4)]  # row, column
 
@@ -90,7 +91,7 @@ def grid_figure(cell: Cell | None) -> Figure | None:
         ax.imshow(picture, matplotlib.colormaps["Blues"].with_extremes(bad="0.82"), vmin=0, vmax=1)
         ax.set(title=printable(name), xticks=[], yticks=[], frame_on=False)
         ax.set_xlabel(f"reaches the goal: {safe.prod(axis=1).mean():.1%}")
-    setting = f"λ = {cell.settings['lam']:g}, mean of {len(cell.runs)} seed(s)"
+    setting = f"λ = {cell.settings['lam']:g}, mean of {len(cell.runs)}"
     figure.suptitle(f"The chance of the safe move in each cell ({setting}). Grey ends the episode.")
     return figure
 

@@ -46,7 +46,7 @@ def read(path: Path) -> Result:
     return result | {"modified": path.stat().st_mtime}
 
 
-def read_all(folders: Iterable[Path]) -> tuple[list[Result], list[str]]:
+def read_all(folders: Iterable[Path], curves: bool = True) -> tuple[list[Result], list[str]]:
     """Every result below the folders, and a line for each file that could not be read."""
     paths: set[Path] = set()
     for folder in folders:
@@ -56,7 +56,7 @@ def read_all(folders: Iterable[Path]) -> tuple[list[Result], list[str]]:
     results, problems = [], []
     for path in sorted(paths):
         try:
-            results.append(read(path))
+            results.append(read(path) | ({} if curves else {"curve": []}))
         except (ValueError, OSError) as error:
             problems.append(f"can't read {path}: {error}")
     return results, problems

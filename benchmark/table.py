@@ -27,7 +27,7 @@ LEGEND = "Last evaluation, as mean ± sd (finished seeds). IQM: interquartile me
 def number(value: float | None, unit: str = "score") -> str:
     if value is None:
         return "–"
-    return f"{value:.1f}" if unit == "score" or abs(value) >= 10 else f"{value:.3g}"
+    return f"{value:.1f}" if unit == "score" or abs(value) >= 10 else f"{value:.3f}"
 
 
 def describe(cell: Cell | None) -> str:
@@ -144,7 +144,7 @@ def show(
         format: csv has a line for each cell; the others are for reading.
         published: add the OSC paper's scores, beside runs on the real D4RL files only.
     """
-    found, problems = results.read_all(folders or [results.COMMITTED])
+    found, problems = results.read_all(folders or [results.COMMITTED], curves=False)
     groups = results.groups(found)
     if format == "csv":
         print(formats.comma_separated(records(groups)))
