@@ -21,7 +21,7 @@ def mlp(sizes: list[int], activation: type[nn.Module], dropout: float = 0.0) -> 
     layers: list[nn.Module] = []
     for inputs, outputs in itertools.pairwise(sizes[:-1]):
         layers += [nn.Linear(inputs, outputs), *[nn.Dropout(dropout)] * (dropout > 0), activation()]
-    return nn.Sequential(*layers, nn.Linear(*sizes[-2:]))
+    return nn.Sequential(*layers, nn.Linear(sizes[-2], sizes[-1]))
 
 
 class PlainOSC:
@@ -32,7 +32,8 @@ class PlainOSC:
         )
         self.z_phi = mlp([actions + 16 + states, width, width, width, actions], nn.Mish)
         self.embed = mlp([16, 32, 16], nn.Mish)
-        self.actor_target, self.critic_targets = map(copy.deepcopy, (self.actor, self.critics))
+        self.actor_target = copy.deepcopy(self.actor)
+        self.critic_targets = copy.deepcopy(self.critics)
         self.actor_adam = torch.optim.Adam(self.actor.parameters(), 3e-4)
         self.critic_adam = torch.optim.Adam(self.critics.parameters(), 3e-4)
         alphas = [math.exp(-0.1 / 5 - 0.5 * 9.9 * (2 * t - 1) / 25) for t in range(1, 6)]

@@ -53,7 +53,8 @@ def read_all(folders: Iterable[Path], curves: bool = True) -> tuple[list[Result]
         if not (found := [folder] if folder.is_file() else list(folder.rglob("result.json"))):
             raise SystemExit(f"error: there is no result.json below {folder}")
         paths.update(found)
-    results, problems = [], []
+    results: list[Result] = []
+    problems = []
     for path in sorted(paths):
         try:
             results.append(read(path) | ({} if curves else {"curve": []}))
