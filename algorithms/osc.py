@@ -50,7 +50,7 @@ import time
 import warnings
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import Future, ProcessPoolExecutor
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from http.client import HTTPException
@@ -63,7 +63,6 @@ import numpy as np
 import torch
 import tyro
 from torch import Tensor, nn
-from torch.optim.adam import adam
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
@@ -89,7 +88,7 @@ class Args:
     device: str = "auto"  # cpu, cuda or cuda:N; auto takes a GPU if there is one
     precision: Literal["auto", "bf16", "tf32", "fp32"] = "auto"  # of the hidden layers' products
     threads: int = 1  # CPU threads for training; more help only on an idle machine
-    eval_workers: int | None = None  # evaluation processes; by default only beside a GPU
+    eval_workers: int | None = None  # evaluation processes; by default for a GPU or a maze
     batch_size: int = 256  # transitions in each update
     width: int = 256  # units in each hidden layer
     gamma: float = 0.99  # γ, the discount
@@ -446,8 +445,9 @@ class Adam(nn.Module):
         """One step. Summing the runs' losses leaves each the gradient that it would have alone."""
         grads = [grad.contiguous() for grad in torch.autograd.grad(loss.sum(), self.params)]
         with torch.no_grad():
-            adam(
-                self.params, grads, self.means, self.squares, [], self.counts, fused=True,
+            torch._foreach_add_(self.counts, 1)
+            torch._fused_adam_(
+                self.params, grads, self.means, self.squares, [], self.counts,
                 lr=self.lr * lr_factor, beta1=0.9, beta2=0.999, eps=1e-8, weight_decay=0,
                 amsgrad=False, maximize=False,
             )  # fmt: skip
@@ -1254,7 +1254,7 @@ class Run(Folder):
         self.done: dict[str, int] = self.saved.get("done", {})  # updates made in each stage
         self.seconds: dict[str, float] = self.saved.get("seconds", {})
         self.online_state: Callable[[], Settings] = dict  # what fine-tuning adds to a checkpoint
-        self.pending: Iterator[tuple[int, Settings, Settings]] = iter(())
+        self.pending: list[tuple[int, Settings, Future[Settings]]] = []  # evaluations under way
         self.stop_signal, self.action_dim = 0, len(data.low)
         self.state_dim = n = (data.table.shape[1] - self.action_dim - 2) // 2
         # One transform takes raw rows, offline or online, to the units of training.
@@ -1290,7 +1290,8 @@ class Run(Folder):
         self.axis = -sum(s.steps for s in stages if s.name not in ("policy", "online"))
         purge = self.axis + sum(self.done.values()) + 1 if self.saved else None
         self.writers = [SummaryWriter(folder, purge_step=purge) for folder in self.dirs]
-        spare = min(len(self), (os.cpu_count() or 1) - 1) if self.device.type == "cuda" else 0
+        costly = self.device.type == "cuda" or self.data.maze  # evaluating, next to training
+        spare = min(len(self), max(0, (os.cpu_count() or 1) - args.threads)) if costly else 0
         workers = spare if args.eval_workers is None else args.eval_workers
         context = multiprocessing.get_context("spawn")
         self.pool = ProcessPoolExecutor(workers, context, start_worker) if workers else None
@@ -1351,7 +1352,7 @@ class Run(Folder):
                 bar.update()
                 self.done[name], last = step, step == stage.steps
                 evaluating = scored and (last or step % self.args.eval_every == 0)
-                saving = self.stop_signal or time.perf_counter() > self.next_save
+                saving = self.stop_signal or self.save_is_due()
                 if last or evaluating or saving or step % 1000 == 0:
                     self.log(name, stepper.metrics)
                     if evaluating:
@@ -1402,31 +1403,38 @@ class Run(Folder):
                 store(self.dirs[i] / "policy.pt", self.units | {"layers": copies})
             else:
                 self.fail(i, "the policy's weights were not finite")
-        if self.args.env:
-            live, point = self.live(), {"stage": stage, "step": self.done[stage]}
-            play = functools.partial(evaluate, env=self.args.env, episodes=self.args.eval_episodes)
-            jobs = [self.dirs[i] for i in live], [self.seeds[i] for i in live]
-            outcomes = self.pool.map(play, *jobs) if self.pool else map(play, *jobs)
-            self.pending = zip(live, itertools.repeat(point), outcomes)
-        if not self.pool:
-            self.collect()
+        point = {"stage": stage, "step": self.done[stage]}
+        for i in self.live() if self.args.env else ():
+            job: Any = self.dirs[i], self.seeds[i], self.args.env, self.args.eval_episodes
+            if self.pool:
+                self.pending.append((i, point, self.pool.submit(evaluate, *job)))
+            else:
+                self.note_score(i, point, evaluate(*job))
         self.write_results()
         self.lap("evaluation")
 
     def collect(self) -> None:
-        for i, point, outcome in self.pending:
-            if not math.isfinite(outcome["return"]):
-                self.fail(i, "the simulator's return was not finite")
-                continue
-            result, outcome["score"] = self.results[i], self.data.score(outcome["return"])
-            result |= outcome | {"curve": [*result["curve"], point | outcome]}
-            if point == {"stage": "online", "step": 0}:
-                result |= {f"offline_{name}": value for name, value in outcome.items()}
-            position = point["step"] + (self.args.steps if point["stage"] == "online" else 0)
-            for name, value in outcome.items():
-                if value is not None:
-                    self.writers[i].add_scalar(f"eval/{name}", value, position)
+        while self.pending:
+            i, point, outcome = self.pending.pop(0)
+            self.note_score(i, point, outcome.result())
         self.lap("evaluation")
+
+    def note_score(self, i: int, point: Settings, outcome: Settings) -> None:
+        if not math.isfinite(outcome["return"]):
+            return self.fail(i, "the simulator's return was not finite")
+        result, outcome["score"] = self.results[i], self.data.score(outcome["return"])
+        result |= outcome | {"curve": [*result["curve"], point | outcome]}
+        if point == {"stage": "online", "step": 0}:
+            result |= {f"offline_{name}": value for name, value in outcome.items()}
+        position = point["step"] + (self.args.steps if point["stage"] == "online" else 0)
+        for name, value in outcome.items():
+            if value is not None:
+                self.writers[i].add_scalar(f"eval/{name}", value, position)
+
+    def save_is_due(self) -> bool:
+        """A checkpoint has to wait for evaluations, so it is put off a while for them."""
+        busy = any(not outcome.done() for *_, outcome in self.pending)
+        return time.perf_counter() > self.next_save + busy * self.args.save_every
 
     def request_stop(self, number: int, frame: object) -> None:
         self.stop_signal = number

@@ -96,6 +96,8 @@ def plan(suite: Suite, args: Args, extra: Flags, out: Path, on_gpu: bool) -> lis
         for task in suite.tasks:
             data = stand_in(task, suite, args)
             source = ["--env", data.env, "--dataset", str(data.path)] if data else ["--env", task]
+            if "antmaze" in task and not on_gpu and "eval_workers" not in flags:
+                source += ["--eval-workers", "0"]  # no core is spare
             size = args.seeds_per_job or (suite.seeds if on_gpu or task == "grid" else 1)
             for first in range(args.seed, args.seed + suite.seeds, size):
                 count = min(size, args.seed + suite.seeds - first)
