@@ -27,7 +27,7 @@ LEGEND = "Last evaluation, as mean ± sd (finished seeds). IQM: interquartile me
 def number(value: float | None, unit: str = "score") -> str:
     if value is None:
         return "–"
-    return f"{value:.1f}" if unit == "score" or abs(value) >= 10 else f"{value:.3f}"
+    return f"{value:z.1f}" if unit == "score" or abs(value) >= 10 else f"{value:z.3f}"
 
 
 def describe(cell: Cell | None) -> str:
