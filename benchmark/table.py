@@ -107,6 +107,7 @@ def tables(group: Group, published: bool) -> list[Table]:
         add_published(table, group)
     if len(rows) == 1 and len(table.rows[0]) > 5:  # a sweep reads better down the page
         table.rows = [list(column) for column in zip(*table.rows, strict=True)]
+    complete = {c: scores for c, scores in complete.items() if min(map(len, scores)) > 1}
     if not 2 <= len(complete) <= MOST_COMPARED:
         return [table]
     odds = [["", *(f"{i}" for i in range(1, len(complete) + 1))]]

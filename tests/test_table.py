@@ -61,6 +61,15 @@ def test_failed_and_unfinished_runs_are_shown_and_left_out(add, tmp_path, capsys
     assert "sum of" not in printed
 
 
+def test_the_chance_of_winning_needs_two_seeds(add, tmp_path):
+    add(10, 30)
+    add(5, 20, algorithm="spot")
+    add(99, algorithm="td3_bc")
+    (group,) = results.groups(results.read_all([tmp_path])[0])
+    odds = table.tables(group, published=False)[1].rows
+    assert odds[1:] == [["1. SPOT", "–", "0.25"], ["2. OSC", "0.75", "–"]]
+
+
 def test_a_rerun_counts_once(add, tmp_path):
     add(90, status="failed")
     add(10, 20)
