@@ -89,12 +89,15 @@ class Args:
     gamma: float = 0.99  # γ, the discount
     standardize: bool = True  # give states zero mean and unit variance
     reward_shift: float = 0.0  # added to every reward in training, never in scores
+    reward_scale: float = 1.0  # multiplies the shifted reward, likewise
     # <<< run-flags
 
     # >>> td3-flags, from osc.py
     actor_lr: float = 3e-4  # the actor's learning rate
     critic_lr: float = 3e-4  # the critics' learning rate
     tau: float = 0.005  # τ, how far the targets move at each actor update
+    critic_tau: float | None = None  # a τ of their own for the target critics
+    n_step: int = 1  # logged rewards in the critics' target, before it bootstraps
     dropout: float = 0.0  # on the actor's hidden layers, in training only
     layer_norm: bool = False  # normalise the critics' hidden layers
     small_init: bool = False  # start the last layers near zero
@@ -123,14 +126,17 @@ def relative_value(q: Tensor) -> Tensor:
 class TD3(nn.Module):
     """An actor and twin critics for each run. A subclass gives the actor its loss."""
 
-    def __init__(self, run: Run) -> None:
+    depth, critics, judges = 2, 2, 1  # hidden layers; critics; those whose least Q the actor climbs
+
+    def __init__(self, run: Run, normalize: Callable[[Tensor], Tensor] | None = None) -> None:
         super().__init__()
-        self.args = args = run.args
-        states, actions, hidden = run.state_dim, run.action_dim, [args.width, args.width]
+        self.run, self.args = run, (args := run.args)
+        states, actions, hidden = run.state_dim, run.action_dim, [args.width] * self.depth
         actor_init, critic_init = (1e-3, 3e-3) if args.small_init else (None, None)
-        activation = layer_norm_relu if args.layer_norm else torch.relu_
+        activation = (normalize or layer_norm_relu) if args.layer_norm else torch.relu_
         self.actor = MLP(run, "actor", [states, *hidden, actions], last_init=actor_init)
-        self.critic = MLP(run, "critic", [states + actions, *hidden, 1], activation, critic_init, 2)
+        sizes = [states + actions, *hidden, 1]
+        self.critic = MLP(run, "critic", sizes, activation, critic_init, self.critics)
         self.actor_target, self.critic_target = self.actor.target(), self.critic.target()
         self.actor_adam = Adam(self.actor, args.actor_lr)
         self.critic_adam = Adam(self.critic, args.critic_lr)
@@ -139,32 +145,39 @@ class TD3(nn.Module):
     def actor_loss(
         self, batch: Batch, action: Tensor, q: Tensor, draws: Draws
     ) -> tuple[Tensor, Metrics]:
-        """The loss of each run, given the policy's actions and their Q₁, and what to log."""
+        """The loss of each run, given the policy's actions and their Q, and what to log."""
         raise NotImplementedError
 
-    def critic_loss(self, batch: Batch, draws: Draws) -> Tensor:
-        """Each critic's squared TD error against the smaller target critic (Eq. 1)."""
-        with torch.no_grad():
-            masks = draws.dropout("target_dropout", self.args.dropout, self.args.width)
-            noise = (0.2 * draws.normal("smoothing", batch.action.shape[-1])).clamp(-0.5, 0.5)
-            next_action = (self.actor_target(batch.next_state, masks).tanh() + noise).clamp(-1, 1)
-            next_q = q_values(self.critic_target, batch.next_state, next_action, 2).amin(dim=0)
-            target = batch.reward + self.gamma * batch.alive * next_q  # [run, batch]
-        q = q_values(self.critic, batch.state, batch.action, 2)  # [2, run, batch]
+    def next_action(self, batch: Batch, draws: Draws) -> Tensor:
+        masks = draws.dropout("target_dropout", self.args.dropout, self.args.width, self.depth)
+        noise = (0.2 * draws.normal("smoothing", batch.action.shape[-1])).clamp(-0.5, 0.5)
+        return (self.actor_target(batch.next_state, masks).tanh() + noise).clamp(-1, 1)
+
+    def next_value(self, batch: Batch, next_action: Tensor) -> Tensor:
+        return q_values(self.critic_target, batch.next_state, next_action, self.critics).amin(dim=0)
+
+    def td_loss(self, batch: Batch, next_value: Tensor) -> Tensor:
+        target = batch.reward + self.gamma * batch.alive * next_value.detach()  # [run, batch]
+        q = q_values(self.critic, batch.state, batch.action, self.critics)  # [critic, run, batch]
         return (q - target).square().mean(dim=2).sum(dim=0)
 
+    def critic_loss(self, batch: Batch, draws: Draws) -> Tensor:
+        """Each critic's squared TD error against the smallest target critic (Eq. 1)."""
+        return self.td_loss(batch, self.next_value(batch, self.next_action(batch, draws)))
+
     def update(self, batch: Batch, draws: Draws) -> Metrics:
-        critic_loss = self.critic_loss(batch, draws)
+        args = self.args
+        critic_loss = self.critic_loss(self.run.look_ahead(batch, args.n_step, self.gamma), draws)
         self.critic_adam.minimize(critic_loss)
         if draws.slot % 2 == 0:  # the actor and the targets move on every second update
             return {"critic_loss": critic_loss}
-        masks = draws.dropout("dropout", self.args.dropout, self.args.width)
+        masks = draws.dropout("dropout", args.dropout, args.width, self.depth)
         action = self.actor(batch.state, masks).tanh()
-        q = q_values(self.critic, batch.state, action, 1)[0]
+        q = q_values(self.critic, batch.state, action, self.judges).amin(dim=0)
         actor_loss, metrics = self.actor_loss(batch, action, q, draws)
         self.actor_adam.minimize(actor_loss)
-        self.actor_target.follow(self.actor, self.args.tau)
-        self.critic_target.follow(self.critic, self.args.tau)
+        self.actor_target.follow(self.actor, args.tau)
+        self.critic_target.follow(self.critic, args.critic_tau or args.tau)
         return {"critic_loss": critic_loss, "actor_loss": actor_loss, "Q": q} | metrics
 
 
@@ -196,10 +209,11 @@ def train_grid(args: Args) -> None:
     grid.report({"TD3+BC": grid.learn(weight, lambda pi, beta: (pi - beta).square() / 2)})
 
 
-def preset(args: Args, data: Data | None) -> Settings:
-    if not data:
-        return {"steps": 3_000, "alpha": (2.5, 0.1, 0.5, 10.0)}
+def preset(args: Args, data: Data) -> Settings:
     return MAZE_PRESET if data.maze else {}
+
+
+GRID_PRESET: Settings = {"steps": 3_000, "alpha": (2.5, 0.1, 0.5, 10.0)}
 
 
 # ==================================================================================================
@@ -346,8 +360,8 @@ class Draws:
         table = self.table(name, Tensor.random_, *self.shape, *shape, dtype=torch.int64)
         return table[:, self.slot] % high
 
-    def dropout(self, name: str, p: float, width: int) -> Tensor | None:
-        """Masks for two layers, [2, run, batch, width].
+    def dropout(self, name: str, p: float, width: int, layers: int = 2) -> Tensor | None:
+        """Masks for the hidden layers, [layer, run, batch, width].
 
         Each row is a random window on one long mask: the same law for a tenth of the cost.
         """
@@ -359,7 +373,7 @@ class Draws:
 
         long = self.table(name, draw, 2**14 + width, dtype=torch.float32)
         first = torch.arange(0, long.numel(), long.shape[1], device=long.device)[:, None]
-        start = self.integers(f"{name}_start", 2**14, 2).permute(2, 0, 1) + first
+        start = self.integers(f"{name}_start", 2**14, layers).permute(2, 0, 1) + first
         return nn.functional.embedding(start, long.view(-1).unfold(0, width, 1))
 
 
@@ -484,6 +498,7 @@ class Batch(NamedTuple):
     reward: Tensor  # [run, batch]
     next_state: Tensor
     alive: Tensor  # [run, batch]: 0 after a terminal, but 1 after a time limit
+    row: Tensor  # [run, batch]: where in the table the transition ends
 
 
 @dataclass
@@ -495,10 +510,22 @@ class Data:
     task: str | None  # the D4RL task whose presets apply
     maze: bool
     table: np.ndarray  # a row for each transition, laid out as Batch, in the data's own units
+    episode: np.ndarray  # the number of each row's episode
+    returns: np.ndarray  # of each episode, but for an unfinished last one
     low: np.ndarray  # the bounds of the actions
     high: np.ndarray
-    mean_return: float
     reference: Sequence[float] | None  # the returns that score 0 and 100
+
+    @property
+    def mean_return(self) -> float:
+        return float(self.returns.mean())
+
+    @property
+    def rewards(self) -> np.ndarray:
+        return self.table[:, (self.table.shape[1] + len(self.low)) // 2 - 1].astype(np.float64)
+
+    def reward_size(self, shift: float) -> float:
+        return float(np.abs(self.rewards + shift).mean()) or 1.0
 
     def score(self, value: float | None) -> float | None:
         if value is None or self.reference is None:
@@ -667,8 +694,8 @@ def check_arrays(arrays: Arrays, where: str = "") -> Arrays:
     return arrays
 
 
-def transitions(arrays: Arrays, walks_on: bool = False) -> tuple[np.ndarray, np.ndarray]:
-    """The table of transitions, and the episodes' returns.
+def transitions(arrays: Arrays, walks_on: bool = False) -> tuple[np.ndarray, ...]:
+    """The table of transitions, the episode of each, and the episodes' returns.
 
     In D4RL's mazes the ant `walks_on` after a terminal, and an episode's return is its success.
     """
@@ -692,7 +719,7 @@ def transitions(arrays: Arrays, walks_on: bool = False) -> tuple[np.ndarray, np.
         following = state[i + ~terminal[i]] if recorded is None else recorded[i]
         parts = [state[i], action[i], reward[i], following, ~terminal[i, None]]
         np.concatenate(parts, axis=1, out=table[start : start + 4096])
-    return table, returns
+    return table, ends.searchsorted(kept, side="right"), returns
 
 
 def action_bounds(arrays: Arrays, space: Any) -> tuple[np.ndarray, np.ndarray]:
@@ -741,13 +768,13 @@ def load_data(env: str | None, dataset: str | None) -> Data:
     name, kind, sha256 = about["name"], about["kind"], about["sha256"]
     env, task = task or env, d4rl_task(name) if kind == "D4RL" else task
     robot = (task or "").split("-")[0]
-    table, returns = transitions(arrays, walks_on=robot == "antmaze")
+    table, episode, returns = transitions(arrays, walks_on=robot == "antmaze")
     reference = REFERENCE_RETURNS.get(robot)
     if not reference and {"ref_min_score", "ref_max_score"} <= about.keys():
         reference = float(about["ref_min_score"]), float(about["ref_max_score"])
         require(0 < reference[1] - reference[0] < math.inf, f"bad reference returns: {reference}")
-    maze, mean = robot == "antmaze" or name.startswith("D4RL/antmaze/"), float(returns.mean())
-    return Data(name, kind, sha256, env, task, maze, table, low, high, mean, reference)
+    maze = robot == "antmaze" or name.startswith("D4RL/antmaze/")
+    return Data(name, kind, sha256, env, task, maze, table, episode, returns, low, high, reference)
 
 
 def moments(states: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -859,12 +886,14 @@ def make_env(name: str) -> gym.Env:
         mujoco.set_mju_user_warning(handler)
         return env
     dataset = open_minari(name, simulate=True) if is_minari(name) else None
-    if not dataset and name not in gym.registry and re.search(r"-v\d+$", name):
+    if not dataset and name not in gym.registry and re.fullmatch(r"[^:]+-v\d+", name):
         import_robotics()
     if not dataset and name not in gym.registry and ":" not in name:
         near = difflib.get_close_matches(name.removesuffix("-v2"), ["grid", *D4RL_SHA256], 1)
         near = difflib.get_close_matches(name, [*near, *gym.registry], 1, 0.5)
         raise InputError(f"unknown --env {name}" + (f"; did you mean {near[0]}?" if near else ""))
+    if ":" in name and os.getcwd() not in sys.path:  # MODULE:ID may name a file in this folder
+        sys.path.append(os.getcwd())
     try:
         env = dataset.recover_environment(eval_env=True) if dataset else gym.make(name)
     except (gym.error.Error, ImportError, TypeError, ValueError) as error:
@@ -935,7 +964,7 @@ def start_worker() -> None:
 
 
 # >>> folder, from osc.py
-FORMAT = 1  # of checkpoint.pt, policy.pt and result.json
+FORMATS = {".pt": 2, ".json": 1}  # of checkpoint.pt and policy.pt, and of result.json
 FOLDERS = {"out", "resume", "start_from", "estimator_from"}  # a command's flags, not its run's
 LOCAL = FOLDERS | {"save_every", "device", "precision", "threads", "eval_workers"}
 ONLINE = {"online_steps", "online_gamma", "lam_end", "exploration"}
@@ -943,7 +972,8 @@ ONLINE = {"online_steps", "online_gamma", "lam_end", "exploration"}
 
 def store(path: Path, content: Settings) -> None:
     """Write, then rename: a crash or a full disk leaves the previous file whole."""
-    content, buffer = {"format": FORMAT, "algorithm": ALGORITHM} | content, io.BytesIO()
+    content = {"format": FORMATS[path.suffix], "algorithm": ALGORITHM} | content
+    buffer = io.BytesIO()
     if path.suffix == ".json":
         buffer.write(json.dumps(content, allow_nan=False).encode() + b"\n")
     else:
@@ -967,7 +997,11 @@ def load(path: Path) -> Settings:
         version = int(content["format"])
     except Exception:  # a damaged file can fail in any way
         raise InputError(f"{path} is damaged, or was not written by these scripts") from None
-    require(version <= FORMAT, f"{path} has format {version}; it needs a newer release")
+    require(version <= FORMATS[".pt"], f"{path} has format {version}; it needs a newer release")
+    if version == 1 and "config" in content:  # it lacks three settings, and has another `auto`
+        for config in [content["config"], *(result["config"] for result in content["results"])]:
+            config |= {"reward_scale": 1.0, "critic_tau": None, "n_step": 1}
+            config |= {"recipe": "calibrated"} if config.get("recipe") == "auto" else {}
     return content
 
 
@@ -1083,7 +1117,8 @@ class Run(Folder):
         mean, scale = moments(data.table[:, :n]) if args.standardize else (np.zeros(n), np.ones(n))
         half = data.high / 2 - data.low / 2
         self.shift = self.tensor(np.r_[mean, data.low + half, -args.reward_shift, mean, 0])
-        self.scale = self.tensor(np.r_[scale, 1 / np.where(half > 0, half, np.inf), 1, scale, 1])
+        shrink = 1 / np.where(half > 0, half, np.inf)
+        self.scale = self.tensor(np.r_[scale, shrink, args.reward_scale, scale, 1])
         self.table = self.tensor(data.table)
         units = {"mean": mean, "scale": scale, "low": data.low, "high": data.high}
         self.units = {name: self.tensor(value).cpu() for name, value in units.items()}
@@ -1095,7 +1130,29 @@ class Run(Folder):
         rows = nn.functional.embedding(index, self.table).sub_(self.shift).mul_(self.scale)
         sizes = [self.state_dim, self.action_dim, 1, self.state_dim, 1]
         state, action, reward, next_state, alive = rows.split(sizes, dim=-1)
-        return Batch(state, action, reward[..., 0], next_state, alive[..., 0])
+        return Batch(state, action, reward[..., 0], next_state, alive[..., 0], index)
+
+    def following(self, batch: Batch) -> tuple[Batch, Tensor]:
+        """The rows after a batch's, and whether each starts in the state where that one ended."""
+        stride = torch.where(
+            batch.row < len(self.data.table), 1, len(self)
+        )  # online rows alternate
+        then = self.batch((batch.row + stride).clamp(max=len(self.table) - 1))
+        joined = (then.state == batch.next_state).all(dim=-1) & (then.row == batch.row + stride)
+        return then, joined & (batch.alive > 0)
+
+    def look_ahead(self, batch: Batch, steps: int, gamma: Tensor) -> Batch:
+        """Stretch each transition over so many steps of its episode. `alive` takes the discount."""
+        for _ in range(steps - 1):
+            then, joined = self.following(batch)
+            discount = gamma * batch.alive
+            batch = batch._replace(
+                reward=torch.where(joined, batch.reward + discount * then.reward, batch.reward),
+                next_state=torch.where(joined[..., None], then.next_state, batch.next_state),
+                alive=torch.where(joined, discount * then.alive, batch.alive),
+                row=torch.where(joined, then.row, batch.row),
+            )
+        return batch
 
     def sample(self, draws: Draws) -> Batch:
         return self.batch(draws.integers("rows", len(self.data.table)))
@@ -1281,7 +1338,8 @@ class Run(Folder):
 
     def summarize(self) -> None:
         key, args = "score" if self.data.reference else "return", self.args
-        reward = (self.table[:, self.state_dim + self.action_dim] + args.reward_shift).abs().max()
+        rewards = self.table[:, self.state_dim + self.action_dim].nan_to_num() + args.reward_shift
+        reward = args.reward_scale * rewards.abs().max()
         for i, result in enumerate(self.results):
             line = result.get("error") or "trained; there is no simulator to score it in"
             if result["status"] == "finished" and result["curve"]:
@@ -1415,8 +1473,9 @@ def check_ranges(args: Args) -> None:
 
 
 MAY_BE_ZERO = {"seed", "lam", "lam_end", "gamma", "dropout", "exploration"}
-MAY_BE_ZERO |= {"eval_workers", "iwae_samples"}
+MAY_BE_ZERO |= {"eval_workers", "iwae_samples", "actor_beta", "critic_beta"}
 AT_MOST = {"gamma": 1, "online_gamma": 1, "tau": 1, "quantile": 1, "lam_end": 1, "dropout": 0.99}
+AT_MOST |= {"critic_tau": 1}
 
 
 def configure(argv: Sequence[str] | None) -> tuple[Args, Data | None]:
@@ -1434,7 +1493,7 @@ def configure(argv: Sequence[str] | None) -> tuple[Args, Data | None]:
         del earlier["env"]
     args = parse(earlier)
     data = None if args.env == "grid" else load_data(args.env, args.dataset)
-    args = parse(preset(args, data) | earlier)
+    args = parse((preset(args, data) if data else GRID_PRESET) | earlier)
     args.env = data.env if data else "grid"
     return args, data
 

@@ -2,7 +2,7 @@
 
     python benchmark/collect.py hopper-medium
 
-    python benchmark/collect.py pendulum
+    python benchmark/collect.py pendulum    # or a toy: point-umaze, point-medium, spindle, reactor
 
     python benchmark/collect.py Pendulum-v1 --policy RUN_DIR/seed0 --noise 0.5
 
@@ -30,17 +30,18 @@ import osc
 import tyro
 from tqdm import tqdm
 
-from benchmark import controllers
+from benchmark import controllers, toys
 from benchmark.machine import cores, script
 
 OWN_POLICIES = Path(__file__).parent / "policies"
+SCRIPTED = {"pendulum": "Pendulum-v1"} | toys.TASKS  # tasks with a controller of our own
 WAVE = 16  # episodes that one process plays side by side
 Episode = dict[str, np.ndarray]
 
 
 @dataclass(frozen=True)
 class Args:
-    task: tyro.conf.Positional[str]  # a D4RL task, "pendulum", or with --policy any simulator
+    task: tyro.conf.Positional[str]  # a D4RL task, pendulum, a toy, or with --policy any simulator
     policies: Path | None = None  # a folder of policies cloned from D4RL, in place of our own
     policy: Path | None = None  # one behaviour policy: an .npz file, or a run's seed folder
     noise: float = 0.3  # σ of the Gaussian noise added before the tanh of --policy
@@ -51,7 +52,7 @@ class Args:
 
     @property
     def env(self) -> str:
-        return "Pendulum-v1" if self.task == "pendulum" else osc.d4rl_task(self.task) or self.task
+        return SCRIPTED.get(self.task) or osc.d4rl_task(self.task) or self.task
 
     @property
     def label(self) -> str:
@@ -80,7 +81,7 @@ def parts(args: Args) -> list[tuple[str, int]]:
     """The qualities of behaviour in the dataset, one after the other, and the rows of each."""
     if args.policy and "antmaze" not in args.env:
         return [("custom", args.rows or 1_000_000)]
-    if args.task == "pendulum":
+    if args.task in SCRIPTED:
         return [("scripted", args.rows or 100_000)]
     if not osc.d4rl_task(args.task):
         osc.make_env(args.task)
@@ -93,7 +94,9 @@ def parts(args: Args) -> list[tuple[str, int]]:
     return halves if quality == "medium-expert" else [(quality, rows)]
 
 
-def play(envs: list[Any], states: list[Any], act: Callable[..., np.ndarray]) -> list[Episode]:
+def play(
+    envs: list[Any], states: list[Any], act: Callable[..., np.ndarray], limit: int | None = None
+) -> list[Episode]:
     """Finish an episode in each simulator. `act(states, which)` gives actions in [-1, 1]."""
     low, high = envs[0].action_space.low, envs[0].action_space.high
     seen: list[list[Any]] = [[osc.flatten(state)] for state in states]
@@ -106,6 +109,7 @@ def play(envs: list[Any], states: list[Any], act: Callable[..., np.ndarray]) -> 
         for i, action in zip(list(playing), actions, strict=True):
             state, reward, terminated, truncated, _ = envs[i].step(action)
             seen[i].append(osc.flatten(state))
+            truncated |= len(steps[i]) + 1 == limit
             steps[i].append((action, reward, terminated, truncated and not terminated))
             if terminated or truncated:
                 playing.remove(i)
@@ -147,10 +151,25 @@ def maze_wave(args: Args, envs: list[Any], states: list[Any], rng: Any) -> list[
     return episodes
 
 
+def toy_wave(envs: list[Any], quality: str, rng: Any) -> list[Episode]:
+    logging, inner = quality == "scripted", [env.unwrapped for env in envs]
+    options = {"logging": logging}
+    states = [env.reset(seed=int(rng.integers(2**31)), options=options)[0] for env in envs]
+    low, high = envs[0].action_space.low, envs[0].action_space.high
+
+    def act(now: np.ndarray, which: list[int]) -> np.ndarray:
+        actions = np.array([inner[i].logged() if logging else inner[i].best() for i in which])
+        return 2 * (actions - low) / (high - low) - 1
+
+    return play(envs, states, act, inner[0].log_length if logging else None)
+
+
 def wave(args: Args, quality: str, number: int) -> list[Episode]:
     """WAVE episodes, which depend only on the seed, the quality and the wave's number."""
     rng = np.random.default_rng([args.seed, osc.seed_of(quality), number])
     envs: list[Any] = osc.simulators(args.env, WAVE)
+    if args.task in toys.TASKS and quality != "custom":
+        return toy_wave(envs, quality, rng)
     states = [env.reset(seed=int(rng.integers(2**31)))[0] for env in envs]
     space = envs[0].action_space
     osc.require(space.is_bounded(), f"{args.env} has no finite action bounds")
@@ -222,11 +241,13 @@ def collect(args: Args) -> None:
             collected.append(episode)
             bar.update(min(len(episode["rewards"]), total - bar.n))
     about: dict[str, Any] = {"stand_in": args.label}
-    if args.task == "pendulum":  # 0 is acting at random; 100 is the controller at full torque
-        for key, quality in ("ref_min_score", "random"), ("ref_max_score", "best"):
-            about[key] = mean_return(
-                [e for i in range(16) for e in wave(Args(args.task), quality, i)]
-            )
+
+    def reference(quality: str) -> float:
+        return mean_return([e for i in range(16) for e in wave(Args(args.task), quality, i)])
+
+    if args.task in SCRIPTED:  # on Pendulum 0 is acting at random, and 100 is the full torque
+        least = reference("random") if args.task == "pendulum" else 0.0
+        about |= {"ref_min_score": least, "ref_max_score": reference("best")}
     write(args.path, collected, about)
     data = osc.load_data(args.env, str(args.path))
     score = f", score {data.score(data.mean_return):.1f}" if data.reference else ""

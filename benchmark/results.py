@@ -12,7 +12,8 @@ import numpy as np
 
 COMMITTED = Path(__file__).parent / "results"
 MAX_BYTES = 64 << 20
-NAMES = {"td3_bc": "TD3+BC", "spot": "SPOT", "osc": "OSC", "osc_finetune": "OSC fine-tuned"}
+NAMES = {"td3_bc": "TD3+BC", "rebrac": "ReBRAC", "spot": "SPOT"}
+NAMES |= {"osc": "OSC", "osc_finetune": "OSC fine-tuned"}
 # Settings that say where or how often, not what was trained.
 INCIDENTAL = {"env", "dataset", "seed", "num_seeds", "eval_every", "out", "resume", "save_every"}
 INCIDENTAL |= {"device", "precision", "threads", "eval_workers", "start_from", "estimator_from"}
@@ -43,6 +44,9 @@ def read(path: Path) -> Result:
     for key in [p + k for p in ("", "data_", "offline_") for k in ("return", "score")]:
         if not isinstance(result.setdefault(key, None), int | float | None):
             raise ValueError(f"its `{key}` is not a number")
+    if "reward_scale" not in (config := result["config"]):  # written by release 0.1
+        result["config"] = {"reward_scale": 1.0, "critic_tau": None, "n_step": 1} | config
+        result["config"] |= {"recipe": "calibrated"} if config.get("recipe") == "auto" else {}
     return result | {"modified": path.stat().st_mtime}
 
 

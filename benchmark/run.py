@@ -32,7 +32,7 @@ Flags = dict[str, list[str]]  # by the name of the setting, the words that set i
 @dataclass
 class Args:
     algorithms: tuple[str, ...] = ()  # the scripts to run; with a suite, which of its own
-    tasks: tuple[str, ...] = ()  # D4RL tasks, Minari ids, pendulum or grid
+    tasks: tuple[str, ...] = ()  # D4RL tasks, Minari ids, pendulum, toys or grid
     seed: int = 0  # the first seed
     num_seeds: int | None = None  # by default the suite's own number, or 3
     stand_in: bool = False  # collect labelled stand-in data in place of D4RL's
@@ -72,17 +72,18 @@ def choose_suite(name: str | None, args: Args) -> Suite:
     tasks = list(dict.fromkeys(osc.d4rl_task(task) or task for task in args.tasks or suite.tasks))
     osc.require(methods and tasks, "nothing to run: name a suite, or give --algorithms and --tasks")
     for task in tasks:
-        if not (task in ("grid", "pendulum") or osc.d4rl_task(task) or osc.is_minari(task)):
+        if not (task in ("grid", *collect.SCRIPTED) or osc.d4rl_task(task) or osc.is_minari(task)):
             osc.make_env(task)
             raise osc.InputError(f"{task} is a simulator with no data of its own")
-    return Suite(methods, tasks, args.num_seeds or suite.seeds, args.rows or suite.rows)
+    seeds, rows = args.num_seeds or suite.seeds, args.rows or suite.rows
+    return dataclasses.replace(suite, methods=methods, tasks=tasks, seeds=seeds, rows=rows)
 
 
 def stand_in(task: str, suite: Suite, args: Args) -> collect.Args | None:
-    wanted = args.stand_in or args.policies or suite.rows
-    if not (task == "pendulum" or (wanted and osc.d4rl_task(task))):
+    wanted = args.stand_in or args.policies or suite.rows or suite.stand_in
+    if not (task in collect.SCRIPTED or (wanted and osc.d4rl_task(task))):
         return None
-    return collect.Args(task, None if task == "pendulum" else args.policies, rows=suite.rows)
+    return collect.Args(task, None if task in collect.SCRIPTED else args.policies, rows=suite.rows)
 
 
 def plan(suite: Suite, args: Args, extra: Flags, out: Path, on_gpu: bool) -> list[launch.Job]:

@@ -38,6 +38,7 @@ SCRIPTS = {  # {n} is the number of updates in each stage
     "OSC fine-tuned": "osc_finetune --estimator-steps {n} --clone-steps {n} --online-steps {n}",
     "SPOT": "spot --estimator-steps {n}",
     "TD3+BC": "td3_bc",
+    "ReBRAC": "rebrac --batch-size 256",
 }
 SIZES = [  # rows, observations, actions, batch, seeds
     (10_000, 3, 1, 256, 1),

@@ -16,9 +16,11 @@ class Suite:
     tasks: list[str]
     seeds: int
     rows: int | None = None  # if set, the suite always runs on stand-ins of this size
+    stand_in: bool = False  # or on stand-ins of each task's own size
 
 
 QUICK = "--steps 12_000 --eval-every 2_000 --eval-episodes 5"
+SHORT = "--steps 30_000 --eval-episodes 20"
 SUITES = {
     "table1": Suite(
         {"osc": "osc --recipe paper", "spot": "spot", "td3_bc": "td3_bc"}, GYM + MAZES, 10
@@ -43,6 +45,16 @@ SUITES = {
         },
         GYM,
         3,
+    ),
+    "auto": Suite(  # the test set of `auto`, whose 5,000 cloning updates count toward the 30,000
+        {
+            "osc": "osc --steps 25_000 --eval-episodes 20",
+            "td3_bc": f"td3_bc {SHORT}",
+            "rebrac": f"rebrac {SHORT} --batch-size 256 --actor-beta 0.01 0.05 --critic-beta 0.01",
+        },
+        ["walker2d-medium", "halfcheetah-medium-replay", "point-medium", "reactor"],
+        3,
+        stand_in=True,
     ),
     "grid": Suite({name: name for name in ("osc_finetune", "osc", "spot", "td3_bc")}, ["grid"], 5),
     "quick": Suite(

@@ -17,6 +17,7 @@ TINY = {  # each script, at a size that trains in a moment
     "osc": [*SMALL, *ESTIMATOR, "--clone-steps", "5", "--steps", "10"],
     "spot": [*SMALL, *ESTIMATOR, "--estimator-width", "16", "--steps", "10"],
     "td3_bc": [*SMALL, "--steps", "10"],
+    "rebrac": [*SMALL, "--steps", "10"],
 }
 TINY["osc_finetune"] = [*TINY["osc"], "--online-steps", "10"]
 

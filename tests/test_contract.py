@@ -16,13 +16,17 @@ from helpers import ROOT, TINY, make_minari
 from tools import sync
 
 SCRIPTS = sorted(path.stem for path in (ROOT / "algorithms").glob("*.py"))
+WITH_GRID = ["osc", "osc_finetune", "spot", "td3_bc"]
 FIELDS = "format algorithm dataset data_sha256 data_kind seed steps status return score".split()
 FIELDS += "data_return curve updates_per_second config versions device command".split()
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-@pytest.mark.parametrize("source", ["grid", "hdf5", "minari"])
-@pytest.mark.parametrize("name", SCRIPTS)
+@pytest.mark.parametrize(
+    ("name", "source"),
+    [(name, source) for name in SCRIPTS for source in ("hdf5", "minari")]
+    + [(name, "grid") for name in WITH_GRID],
+)
 def test_a_lone_copy_runs(name, source, pendulum, tmp_path):
     (folder := tmp_path / "empty").mkdir()
     script = shutil.copy(ROOT / "algorithms" / f"{name}.py", folder)

@@ -20,7 +20,8 @@ def table_of(states, walks_on=False, **fields):
         "rewards": np.ones(len(states)),
     }
     checked = osc.check_arrays({key: np.array(x, float) for key, x in (log | fields).items()})
-    return osc.transitions(checked, walks_on)
+    table, _, returns = osc.transitions(checked, walks_on)
+    return table, returns
 
 
 def test_a_time_limit_does_not_stop_the_bootstrap(tmp_path):
@@ -160,7 +161,7 @@ def test_actions_are_mapped_from_their_own_bounds_and_back(tmp_path):
     actions = np.tile([70.0, -2, 3, 20], (200, 1))
     actions[:2, 3] = 0, 40
     data = write(tmp_path / "a.hdf5", arrays() | {"actions": actions})
-    out = train(osc, tmp_path / "out", "--env", env, "--dataset", data, "--clone-steps", 600)
+    out = train(osc, tmp_path / "out", "--env", env, "--dataset", data, "--clone-steps", 800)
     assert osc.load_policy(out / "seed0")(np.zeros(3)) == pytest.approx([70, -2, 3, 20], rel=0.05)
 
 
@@ -186,7 +187,7 @@ def test_a_constant_column_is_named_and_not_amplified(tmp_path, capsys):
 def test_a_batch_has_one_reward_for_each_row(log):
     run = prepare(osc, "--dataset", log, "--num-seeds", 2)
     batch = run.sample(draws := osc.Draws(run, "test", 32))
-    assert [x.shape for x in batch] == [(2, 32, 3), (2, 32, 1), (2, 32), (2, 32, 3), (2, 32)]
+    assert [x.shape for x in batch[:5]] == [(2, 32, 3), (2, 32, 1), (2, 32), (2, 32, 3), (2, 32)]
     assert osc.OSC(run).critic_loss(batch, draws).shape == (2,)
 
 

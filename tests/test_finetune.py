@@ -34,18 +34,19 @@ def test_the_estimator_stays_frozen_and_lambda_is_cooled(pendulum, tmp_path):
         "agent"
     ]
     assert all(torch.equal(offline[key], online[key]) for key in offline if "estimator" in key)
-    assert (online["lam"].item(), online["gamma"].item()) == pytest.approx((0.06, 0.5))
+    assert (online["lam"].item(), online["gamma"].item()) == pytest.approx((0.2, 0.5))
 
 
 def test_the_large_mazes_have_their_own_presets(tmp_path):
     flags = ["--dataset", str(write(tmp_path / "a.hdf5", arrays(200, 29, 8))), "--env"]
-    for task, expected in ("large-diverse", (0.35, 0.995)), ("umaze", (0.2, 0.99)):
+    for task, expected in ("large-diverse", (0.35, 0.995)), ("umaze", (0.2, None)):
         args, _ = osc_finetune.configure([*flags, f"antmaze-{task}"])
         assert (args.lam_end, args.online_gamma, args.reward_shift) == (*expected, -1)
 
 
 def test_online_rows_are_raw_and_each_run_samples_only_its_own(pendulum, tmp_path):
     flags = *pendulum, "--num-seeds", 2, "--online-steps", 300, "--reward-shift", -1
+    flags += "--reward-scale", 2
     run = prepare(osc_finetune, *flags, "--out", tmp_path / "out")
     agent = osc_finetune.OSC(run)
     run.fit(agent, [*agent.stages(), stage := osc_finetune.online_stage(run, agent)])
@@ -55,8 +56,19 @@ def test_online_rows_are_raw_and_each_run_samples_only_its_own(pendulum, tmp_pat
     assert online[..., -1].all()  # a time limit is not a terminal
     batch = stage.sample(osc_finetune.Draws(run, "test", 10_000).at(99))
     for i in range(2):
-        allowed = torch.cat([offline[:, 4], online[:100, i, 4]]) - 1
+        allowed = 2 * (torch.cat([offline[:, 4], online[:100, i, 4]]) - 1)
         assert np.array_equal(batch.reward[i].unique(), allowed.unique())
+
+
+def test_an_online_step_is_joined_to_its_own_runs_next_one_once_that_is_made(pendulum):
+    run = prepare(osc_finetune, *pendulum, "--num-seeds", 2)
+    explorer = osc_finetune.Explorer(run, osc_finetune.OSC(run).actor)
+    for step in range(3):
+        explorer.act(step)
+    rows = 190 + torch.tensor([[0, 2, 4], [1, 3, 5]])
+    batch = run.look_ahead(run.batch(rows), 2, torch.tensor(0.5))
+    assert (batch.row - 190).tolist() == [[2, 4, 4], [3, 5, 5]]
+    assert batch.reward.isfinite().all()
 
 
 def test_fine_tuning_needs_a_simulator(log, tmp_path):

@@ -20,7 +20,9 @@ Q, F = tensor([[1.0, -3.0], [2.0, 6.0]]), tensor([[0.5, 0.7], [0.0, 9.0]])
 
 
 def test_osc_loss_by_hand():
-    loss = osc.osc_loss(Q, F, tensor([2.0, 1.0]), tensor([10.0, 10.0]), tensor([0.5, 0.0]))
+    loss = osc.osc_loss(
+        osc.relative_value(Q), F, tensor([2.0, 1.0]), tensor([10.0, 10.0]), tensor([0.5, 0.0])
+    )
     assert loss.tolist() == pytest.approx([0.5 - (0.5 + 1 / (1 + math.e**2)), -1 - 0.25])
 
 
@@ -117,7 +119,7 @@ def test_updates_match_the_plain_version(tmp_path, monkeypatch):
         queue += [*draws.dropout("dropout", 0.1, 16)[:, 1], draws.integers("t", 5)[1]]
         queue += [draws.normal("z", 2)[1]]
         losses = [metrics[name][1].item() for name in metrics if name.endswith("loss")]
-        assert losses == pytest.approx(plain.update(*(x[1] for x in batch)), rel=1e-5)
+        assert losses == pytest.approx(plain.update(*(x[1] for x in batch[:5])), rel=1e-5)
     for stack, i, net in pairs:
         for (weight, bias), layer in zip(stack.layers, linears(net), strict=True):
             torch.testing.assert_close(weight[i].T, layer.weight, rtol=0, atol=1e-6)
@@ -156,7 +158,7 @@ def test_a_seed_trains_alike_alone_and_in_a_stack(log, tmp_path):
     flags = "--dataset", log, "--precision", "fp32", "--dropout", 0.1
     alone = checkpoint(train(osc, tmp_path / "a", *flags, "--seed", 2))["agent"]
     stack = checkpoint(train(osc, tmp_path / "b", *flags, "--num-seeds", 3))["agent"]
-    for key in "actor.weight1", "estimator.z_phi.weight1", "boundary.eps":
+    for key in "actor.weight1", "estimator.z_phi.weight1", "estimator.edge":
         torch.testing.assert_close(alone[key][0], stack[key][2])
         assert not torch.allclose(alone[key][0], stack[key][1])
 

@@ -106,7 +106,7 @@ def test_other_data_settings_or_scripts_are_refused_by_name(log, tmp_path):
     other = write(tmp_path / "other.hdf5", arrays(300))
     for flags, cause in [
         (["--dataset", other], "other data"),
-        (["--lam", 1], "--lam (0.3,), not (1.0,)"),
+        (["--lam", 2], "--lam (1.0,), not (2.0,)"),
         (["--steps", 5], "--steps 10, not 5"),
         (["--num-seeds", 2], "--num-seeds 1, not 2"),
     ]:
@@ -119,7 +119,7 @@ def test_other_data_settings_or_scripts_are_refused_by_name(log, tmp_path):
 @pytest.mark.parametrize("script", [osc, spot])
 def test_a_reused_estimator_gives_the_same_run(script, log, tmp_path):
     source = train(script, tmp_path / "source", "--dataset", log, "--num-seeds", 2)
-    flags = "--dataset", log, "--num-seeds", 2, "--lam", 1
+    flags = "--dataset", log, "--num-seeds", 2, "--lam", 2
     reused = train(script, tmp_path / "a", *flags, "--estimator-from", source)
     fresh = train(script, tmp_path / "b", *flags)
     assert "estimator" not in result(reused)["seconds"]
@@ -140,4 +140,5 @@ def test_a_stored_run_of_format_1_still_opens(script, tmp_path):
     assert np.isclose(played, before["return"], rtol=1e-3)
     script.main(["--resume", "--out", str(out), "--dataset", str(stored / "log.hdf5")])
     assert result(out)["status"] == "finished"
+    assert result(out)["config"].get("recipe") == before["config"].get("recipe") != "auto"
     assert result(out)["curve"][: len(before["curve"])] == before["curve"]

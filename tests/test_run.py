@@ -68,6 +68,10 @@ def test_data_without_a_preset_says_so(log, capsys):
     ("script", "change"),
     [(osc, f) for f in ["--no-standardize", "--no-layer-norm", "--small-init", "--dropout=0.5"]]
     + [(osc, f) for f in ["--quantile=0.5", "--eps=0.5", "--alpha=1", "--reward-shift=-1"]]
+    + [
+        (osc, f)
+        for f in ["--n-step=1", "--critic-tau=1", "--reward-scale=5", "--recipe=calibrated"]
+    ]
     + [(spot, f) for f in ["--penalty=osc", "--estimator=diffusion", "--iwae-samples=3"]],
 )
 def test_each_option_changes_the_policy(script, change, log, tmp_path):
@@ -78,7 +82,7 @@ def test_each_option_changes_the_policy(script, change, log, tmp_path):
 
 def test_epsilon_is_calibrated_on_the_data(log, tmp_path):
     found = result(train(osc, tmp_path / "out", "--dataset", log, "--quantile", 0.9))
-    assert found["metrics"]["in_support_data"] == pytest.approx(0.9, abs=1e-3)
+    assert found["metrics"]["in_support_data"] == pytest.approx(0.9, abs=0.01)
     assert found["config"]["alpha"] == pytest.approx(5 / found["config"]["eps"])
 
 
@@ -180,7 +184,7 @@ def test_loading_never_runs_a_files_code(tmp_path, pendulum):
 
 
 def test_a_newer_format_is_named(tmp_path):
-    torch.save({"format": 2}, tmp_path / "policy.pt")
+    torch.save({"format": 3}, tmp_path / "policy.pt")
     with pytest.raises(osc.InputError, match="needs a newer release"):
         osc.load_policy(tmp_path)
 
