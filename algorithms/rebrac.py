@@ -48,7 +48,7 @@ import zlib
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from http.client import HTTPException
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -74,6 +74,7 @@ class Args:
     # >>> run-flags, from osc.py
     env: str | None = None  # a D4RL task, a Minari id, a Gymnasium id, or "grid"
     dataset: str | None = None  # an HDF5 file or a Minari id, in place of the task's own data
+    holdout: int = 0  # leave every Nth episode for tools/evaluate.py; 10 if there is no simulator
     seed: int = 0  # the first seed
     num_seeds: int = 1  # seeds to train at once
     eval_every: int = 5_000  # updates between evaluations
@@ -299,6 +300,11 @@ class MLP(nn.Module):
                 x = self.activation(x if masks is None else x.mul_(masks[i]))
         return x
 
+    def saved(self, i: int) -> list[list[Tensor]]:
+        """One network's weights and biases, copied to the CPU as nn.Linear lays them out."""
+        layers = [(weight[i].mT, bias[i, 0]) for weight, bias in self.layers]
+        return [[x.detach().cpu().contiguous().clone() for x in layer] for layer in layers]
+
     def target(self) -> MLP:
         return copy.deepcopy(self).requires_grad_(False)
 
@@ -509,6 +515,7 @@ REFERENCE_RETURNS = {  # D4RL's scores of 0 and 100
 }
 MAZE_PRESET: Settings = {"reward_shift": -1.0, "eval_every": 50_000, "eval_episodes": 100}
 MAX_VALUES = 2**32  # in one array of a dataset: 16 GiB as float32
+SHORT_LOG = 5_000  # transitions, below which a policy is not to be trusted without a simulator
 Arrays = dict[str, np.ndarray]
 
 
@@ -550,11 +557,27 @@ class Data:
         return float(self.returns.mean())
 
     @property
+    def states(self) -> np.ndarray:
+        return self.table[:, : (self.table.shape[1] - len(self.low) - 2) // 2]
+
+    @property
+    def actions(self) -> np.ndarray:
+        return self.table[:, self.states.shape[1] :][:, : len(self.low)]
+
+    @property
     def rewards(self) -> np.ndarray:
-        return self.table[:, (self.table.shape[1] + len(self.low)) // 2 - 1].astype(np.float64)
+        return self.table[:, self.states.shape[1] + len(self.low)].astype(np.float64)
 
     def reward_size(self, shift: float) -> float:
         return float(np.abs(self.rewards + shift).mean()) or 1.0
+
+    def held_out(self, nth: int) -> np.ndarray:
+        """Whether each row lies in an nth episode."""
+        return self.episode % nth == nth - 1 if nth else np.zeros(len(self.table), bool)
+
+    def without_every(self, nth: int) -> Data:
+        kept = ~self.held_out(nth) if nth else slice(None)
+        return replace(self, table=self.table[kept], episode=self.episode[kept])
 
     def score(self, value: float | None) -> float | None:
         if value is None or self.reference is None:
@@ -812,8 +835,6 @@ def moments(states: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     pieces = np.array_split(states, 1 + len(states) // 4096)
     std = np.sqrt(sum(np.square(piece - mean).sum(axis=0) for piece in pieces) / len(states))
     constant = std <= 1e-7 * np.abs(mean) + 1e-30  # no more than float32's rounding
-    if columns := np.flatnonzero(constant).tolist():
-        print(f"note: ignoring the constant observation columns {columns}")
     return mean, 1 / np.where(constant, np.inf, std)
 
 
@@ -935,21 +956,46 @@ def make_env(name: str) -> gym.Env:
 # <<< simulators
 
 
+# >>> saved-policy, from osc.py
+def dense(layers: list[list[Tensor]], x: Tensor) -> Tensor:
+    """A network as `MLP.saved` gives it."""
+    for i, (weight, bias) in enumerate(layers):
+        x = nn.functional.linear(x.relu_() if i else x, weight, bias)
+    return x
+
+
+def as_tensor(saved: Settings, observation: Any) -> Tensor:
+    x = torch.from_numpy(flatten(observation).astype(np.float32))
+    require(x.shape[-1:] == saved["mean"].shape, f"expected {len(saved['mean'])} observations")
+    return x
+
+
+def to_state(saved: Settings, observation: Tensor) -> Tensor:
+    return (observation - saved["mean"]) * saved["scale"]
+
+
+def to_raw(saved: Settings, action: Tensor) -> Tensor:
+    return torch.lerp(saved["low"], saved["high"], (action + 1) / 2)
+
+
+def read_policy(seed_dir: str | Path, key: str) -> Settings:
+    saved = load(Path(seed_dir) / "policy.pt")
+    require(key in saved, f"{seed_dir} needs the load_policy of {saved.get('algorithm')}.py")
+    return saved
+
+
+# <<< saved-policy
+
+
 # >>> policy, from osc.py
+def act(saved: Settings, observation: Tensor) -> Tensor:
+    return to_raw(saved, dense(saved["layers"], to_state(saved, observation)).tanh())
+
+
 def load_policy(seed_dir: str | Path) -> Callable[[Any], np.ndarray]:
     """A run's policy, from a raw observation (or a batch of them) to the raw action."""
-    saved = load(Path(seed_dir) / "policy.pt")
-
-    @torch.no_grad()
-    def policy(observation: Any) -> np.ndarray:
-        x = torch.from_numpy(flatten(observation).astype(np.float32))
-        require(x.shape[-1:] == saved["mean"].shape, f"expected {len(saved['mean'])} observations")
-        x = (x - saved["mean"]) * saved["scale"]
-        for i, (weight, bias) in enumerate(saved["layers"]):
-            x = nn.functional.linear(x.relu_() if i else x, weight, bias)
-        return torch.lerp(saved["low"], saved["high"], (x.tanh() + 1) / 2).numpy()
-
-    return policy
+    saved = read_policy(seed_dir, "layers")
+    return lambda observation: act(saved, as_tensor(saved, observation)).numpy()
 
 
 # <<< policy
@@ -961,23 +1007,35 @@ def simulators(name: str, count: int) -> list[gym.Env]:
     return [make_env(name) for _ in range(count)]
 
 
-def evaluate(seed_dir: Path, seed: int, env: str, episodes: int) -> Settings:
-    """Play the saved policy, many episodes side by side. Every evaluation has the same starts."""
-    policy, envs = load_policy(seed_dir), simulators(env, min(episodes, 100))
-    returns, successes = [0.0] * episodes, dict[int, bool]()
-    for first in range(0, episodes, len(envs)):
-        playing = dict(zip(range(first, episodes), envs, strict=False))
-        states = {i: flatten(e.reset(seed=seed_of(seed, "eval", i))[0]) for i, e in playing.items()}
-        while states:
-            for i, action in zip(list(states), policy(list(states.values())), strict=True):
-                state, reward, terminated, truncated, info = playing[i].step(action)
-                states[i], returns[i] = flatten(state), returns[i] + float(reward)
+def play(policy: Any, name: str, seeds: list[int]) -> Iterator[Settings]:
+    """An episode from each seed, many side by side. Gives its return, and its success if known."""
+    envs = simulators(name, min(len(seeds), 100))
+    for first in range(0, len(seeds), len(envs)):
+        starts = zip(envs, seeds[first:], strict=False)
+        states = np.array([flatten(env.reset(seed=seed)[0]) for env, seed in starts])
+        playing, rewards = list(range(len(states))), np.zeros(len(states))
+        outcomes = [{"return": 0.0} for _ in playing]
+        if remembers := hasattr(policy, "reset"):  # then each row must stay one episode's
+            policy.reset()
+        while playing:
+            actions = policy(states, rewards)[playing] if remembers else policy(states[playing])
+            for i, action in zip(list(playing), actions, strict=True):
+                state, reward, terminated, truncated, info = envs[i].step(action)
+                states[i], rewards[i] = flatten(state), reward
+                outcomes[i]["return"] += float(reward)
                 if "success" in info:
-                    successes[i] = successes.get(i, False) or bool(info["success"])
+                    outcomes[i]["success"] = outcomes[i].get("success") or bool(info["success"])
                 if terminated or truncated:
-                    del states[i]
-    success = {"success": sum(successes.values()) / episodes} if successes else {}
-    return {"return": sum(returns) / episodes} | success
+                    playing.remove(i)
+        yield from outcomes
+
+
+def evaluate(seed_dir: Path, seed: int, env: str, episodes: int) -> Settings:
+    """Play the saved policy. Every evaluation of a seed has the same starts."""
+    starts = [seed_of(seed, "eval", i) for i in range(episodes)]
+    outcomes = list(play(load_policy(seed_dir), env, starts))
+    names = sorted({name for outcome in outcomes for name in outcome})
+    return {name: sum(outcome.get(name, 0) for outcome in outcomes) / episodes for name in names}
 
 
 def start_worker() -> None:
@@ -999,24 +1057,28 @@ LOCAL = FOLDERS | {"save_every", "device", "precision", "threads", "eval_workers
 ONLINE = {"online_steps", "online_gamma", "lam_end", "exploration"}
 
 
-def store(path: Path, content: Settings) -> None:
+def write_whole(path: Path, content: bytes | memoryview) -> None:
     """Write, then rename: a crash or a full disk leaves the previous file whole."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_suffix(".partial")
+    try:
+        with partial.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def store(path: Path, content: Settings) -> None:
     content = {"format": FORMATS[path.suffix], "algorithm": ALGORITHM} | content
     buffer = io.BytesIO()
     if path.suffix == ".json":
         buffer.write(json.dumps(content, allow_nan=False).encode() + b"\n")
     else:
         torch.save(content, buffer)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_suffix(".partial")
-    try:
-        with partial.open("wb") as file:
-            file.write(buffer.getbuffer())
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    write_whole(path, buffer.getbuffer())
 
 
 def load(path: Path) -> Settings:
@@ -1027,9 +1089,9 @@ def load(path: Path) -> Settings:
     except Exception:  # a damaged file can fail in any way
         raise InputError(f"{path} is damaged, or was not written by these scripts") from None
     require(version <= FORMATS[".pt"], f"{path} has format {version}; it needs a newer release")
-    if version == 1 and "config" in content:  # it lacks three settings, and has another `auto`
+    if version == 1 and "config" in content:  # it lacks four settings, and has another `auto`
         for config in [content["config"], *(result["config"] for result in content["results"])]:
-            config |= {"reward_scale": 1.0, "critic_tau": None, "n_step": 1}
+            config |= {"reward_scale": 1.0, "critic_tau": None, "n_step": 1, "holdout": 0}
             config |= {"recipe": "calibrated"} if config.get("recipe") == "auto" else {}
     return content
 
@@ -1126,6 +1188,12 @@ class Folder:
 
 
 # >>> run, from osc.py
+def is_finite(x: Any) -> bool:
+    if isinstance(x, dict | list):
+        return all(map(is_finite, x.values() if isinstance(x, dict) else x))
+    return not isinstance(x, Tensor) or bool(x.isfinite().all())
+
+
 class Run(Folder):
     """Trains the runs as one stack: samples, steps, evaluates, logs, saves and resumes."""
 
@@ -1141,9 +1209,9 @@ class Run(Folder):
         self.online_state: Callable[[], Settings] = dict  # what fine-tuning adds to a checkpoint
         self.pending: list[tuple[int, Settings, Future[Settings]]] = []  # evaluations under way
         self.stop_signal, self.action_dim = 0, len(data.low)
-        self.state_dim = n = (data.table.shape[1] - self.action_dim - 2) // 2
+        self.state_dim = n = data.states.shape[1]
         # One transform takes raw rows, offline or online, to the units of training.
-        mean, scale = moments(data.table[:, :n]) if args.standardize else (np.zeros(n), np.ones(n))
+        mean, scale = moments(data.states) if args.standardize else (np.zeros(n), np.ones(n))
         half = data.high / 2 - data.low / 2
         self.shift = self.tensor(np.r_[mean, data.low + half, -args.reward_shift, mean, 0])
         shrink = 1 / np.where(half > 0, half, np.inf)
@@ -1187,7 +1255,10 @@ class Run(Folder):
         return self.batch(draws.integers("rows", len(self.data.table)))
 
     def fit(self, agent: Any, stages: list[Stage], shortcut: str | None = None) -> None:
-        """Train `agent`, a module that holds all that is learned, and keep `agent.policy`."""
+        """Train `agent`, a module that holds all that is learned, and keep `agent.policy`.
+
+        That is an MLP, or else a function from a run's index to what its policy.pt should hold.
+        """
         self.agent, args = agent, self.args
         if self.saved:
             agent.load_state_dict(self.saved.pop("agent"))
@@ -1228,6 +1299,8 @@ class Run(Folder):
         self.agent.load_state_dict(start)  # a rehearsal is not training
         shown = {k: v for k, v in vars(self.args).items() if k not in LOCAL and v not in (None, ())}
         print(f"{ALGORITHM} on {data.name} ({data.kind} data), {len(data.table):,} transitions")
+        if constant := self.units["scale"].eq(0).nonzero().flatten().tolist():
+            print(f"note: ignoring the constant observation columns {constant}")
         print("settings:", ", ".join(f"{name}={value}" for name, value in shown.items()))
         where = f"{len(self)} run(s) on {self.device} in {self.precision}, into {self.path}"
         simulator = ", plus time in the simulator" if data.env else ""
@@ -1305,10 +1378,10 @@ class Run(Folder):
         """Save each run's policy, and score that very file: at once, or while training goes on."""
         self.collect()
         for i in self.live():
-            layers = [(w[i].mT, b[i, 0]) for w, b in self.agent.policy.layers]
-            copies = [[x.detach().cpu().contiguous().clone() for x in layer] for layer in layers]
-            if all(x.isfinite().all() for layer in copies for x in layer):
-                store(self.dirs[i] / "policy.pt", self.units | {"layers": copies})
+            policy = self.agent.policy
+            parts = {"layers": policy.saved(i)} if isinstance(policy, MLP) else policy(i)
+            if is_finite(parts):
+                store(self.dirs[i] / "policy.pt", self.units | parts)
             else:
                 self.fail(i, "the policy's weights were not finite")
         point = {"stage": stage, "step": self.done[stage]}
@@ -1381,6 +1454,8 @@ class Run(Folder):
                 line += f". Do not trust it: Q is {q:.3g}, far more than the rewards can add up to"
             print(f"{self.dirs[i].name}: {result['status']}, {line}")
         print(f"the data's own {self.describe([0], 'data_')}: {self.data.name} ({self.data.kind})")
+        if not args.env and (rows := len(self.data.table)) < SHORT_LOG:
+            print(f"the log is too short: {rows:,} transitions can't be trusted to give a policy")
         print(f"policies, results and TensorBoard logs are in {self.path}")
         if len(self.live()) < len(self):
             raise SystemExit(1)
@@ -1417,7 +1492,7 @@ def check_ranges(args: Args) -> None:
     require(args.env != "grid" or not args.dataset, "--env grid makes its own data: drop --dataset")
 
 
-MAY_BE_ZERO = {"seed", "lam", "lam_end", "gamma", "dropout", "exploration"}
+MAY_BE_ZERO = {"seed", "holdout", "lam", "lam_end", "gamma", "dropout", "exploration"}
 MAY_BE_ZERO |= {"eval_workers", "iwae_samples", "actor_beta", "critic_beta"}
 AT_MOST = {"gamma": 1, "online_gamma": 1, "tau": 1, "quantile": 1, "lam_end": 1, "dropout": 0.99}
 AT_MOST |= {"critic_tau": 1}
@@ -1438,8 +1513,12 @@ def configure(argv: Sequence[str] | None) -> tuple[Args, Data | None]:
         del earlier["env"]
     args = parse(earlier)
     data = None if args.env == "grid" else load_data(args.env, args.dataset)
-    args = parse((preset(args, data) if data else GRID_PRESET) | earlier)
-    args.env = data.env if data else "grid"
+    if not data:
+        return parse(GRID_PRESET | earlier), None
+    held = {"holdout": 10} if not data.env and len(data.returns) >= 20 else {}
+    args = parse(held | preset(args, data) | earlier)
+    require(args.holdout != 1, "--holdout 1 would leave no episode to train on")
+    args.env, data = data.env, data.without_every(args.holdout)
     return args, data
 
 

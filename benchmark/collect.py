@@ -2,7 +2,7 @@
 
     python benchmark/collect.py hopper-medium
 
-    python benchmark/collect.py pendulum    # or a toy: point-umaze, point-medium, spindle, reactor
+    python benchmark/collect.py pendulum    # or a toy of toys.py, such as reactor
 
     python benchmark/collect.py Pendulum-v1 --policy RUN_DIR/seed0 --noise 0.5
 
@@ -47,7 +47,7 @@ class Args:
     noise: float = 0.3  # σ of the Gaussian noise added before the tanh of --policy
     rows: int | None = None  # at least so many, in whole episodes; by default the task's own size
     seed: int = 0  # the data depends on this, not on the number of processes
-    out: Path | None = None  # by default data/NAME.hdf5
+    out: Path | None = None  # by default data/NAME.hdf5; for water-heater it may be a .csv
     workers: int | None = None  # processes; by default one for each core
 
     @property
@@ -227,11 +227,25 @@ def write(path: Path, collected: list[Episode], about: dict[str, Any]) -> None:
         partial.unlink(missing_ok=True)
 
 
+def write_csv(path: Path, collected: list[Episode]) -> None:
+    """The water heater's episodes as its logger would write them."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    days = [
+        np.c_[np.full(96, day), episode["observations"], episode["actions"], episode["rewards"]]
+        for day, episode in enumerate(collected, 1)
+    ]
+    header = ",".join(["day", *toys.WaterHeater.COLUMNS, "power_pct", "reward"])
+    np.savetxt(path, np.concatenate(days), "%.6g", ",", header=header, comments="")
+    print(f"{path}: {len(collected):,} days, with a mean return of {mean_return(collected):.4g}")
+
+
 def collect(args: Args) -> None:
     for name, least in ("rows", 1), ("workers", 1), ("seed", 0), ("noise", 0):
         value = getattr(args, name)
         osc.require(value is None or least <= value < np.inf, f"--{name} must be {least} or more")
     osc.require(not args.path.exists(), f"{args.path} exists: delete it, or choose another --out")
+    csv = args.path.suffix == ".csv"
+    osc.require(not csv or args.task == "water-heater", "only water-heater can be written as CSV")
     total = sum(rows for _, rows in parts(args))
     workers, collected = args.workers or min(cores(), 1 + total // 200_000), []
     os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"  # for the workers
@@ -240,12 +254,16 @@ def collect(args: Args) -> None:
         for episode in episodes(args, pool.map if workers > 1 else map, workers):
             collected.append(episode)
             bar.update(min(len(episode["rewards"]), total - bar.n))
+    if csv:
+        return write_csv(args.path, collected)
     about: dict[str, Any] = {"stand_in": args.label}
 
     def reference(quality: str) -> float:
         return mean_return([e for i in range(16) for e in wave(Args(args.task), quality, i)])
 
-    if args.task in SCRIPTED:  # on Pendulum 0 is acting at random, and 100 is the full torque
+    if args.task in SCRIPTED.keys() - {
+        "water-heater"
+    }:  # on Pendulum 0 is acting at random, and 100 is the full torque
         least = reference("random") if args.task == "pendulum" else 0.0
         about |= {"ref_min_score": least, "ref_max_score": reference("best")}
     write(args.path, collected, about)

@@ -21,3 +21,7 @@ def short(path: Path) -> str:
 
 def script(algorithm: str) -> str:
     return short(ALGORITHMS / f"{algorithm}.py")
+
+
+def scripts() -> list[str]:
+    return sorted(path.stem for path in ALGORITHMS.glob("[a-z]*.py"))

@@ -44,9 +44,10 @@ def read(path: Path) -> Result:
     for key in [p + k for p in ("", "data_", "offline_") for k in ("return", "score")]:
         if not isinstance(result.setdefault(key, None), int | float | None):
             raise ValueError(f"its `{key}` is not a number")
-    if "reward_scale" not in (config := result["config"]):  # written by release 0.1
-        result["config"] = {"reward_scale": 1.0, "critic_tau": None, "n_step": 1} | config
-        result["config"] |= {"recipe": "calibrated"} if config.get("recipe") == "auto" else {}
+    config = result["config"]
+    if config.get("recipe") == "auto" and "n_step" not in config:  # release 0.1's `auto`
+        config["recipe"] = "calibrated"
+    result["config"] = {"reward_scale": 1.0, "critic_tau": None, "n_step": 1, "holdout": 0} | config
     return result | {"modified": path.stat().st_mtime}
 
 

@@ -61,7 +61,7 @@ def split_flags(words: list[str]) -> Flags:
 
 
 def choose_suite(name: str | None, args: Args) -> Suite:
-    scripts = sorted(path.stem for path in machine.ALGORITHMS.glob("[a-z]*.py"))
+    scripts = machine.scripts()
     for algorithm in args.algorithms:
         osc.require(
             algorithm in scripts, f"no algorithm {algorithm}; there are {', '.join(scripts)}"

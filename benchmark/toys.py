@@ -20,7 +20,7 @@ Outcome = tuple[np.ndarray, float, bool, bool, dict[str, Any]]
 
 
 class Toy(gym.Env):
-    """`state` is the observation. A score of 0 is a return of 0, and 100 is that of `best`."""
+    """`state` is the observation. Scores run from a return of 0 to that of `best`, if any."""
 
     state: np.ndarray
     log_length: int | None = None  # if set, logged episodes are cut off after so many steps
@@ -161,6 +161,43 @@ class Reactor(Toy):
         return self.recipes()[2]
 
 
+class WaterHeater(Toy):
+    """Run a 300-litre tank's 6 kW heater for a day, in quarter-hours, in an engineer's units.
+
+    The reward is minus the cost in euros: of the electricity, and of water below 50 °C. The logged
+    thermostat is dithered and ignores the price. Its set point never moves; air pressure is noise.
+    """
+
+    COLUMNS = ["tank_c", "hour_sin", "hour_cos", "price", "air_pa", "setpoint_c"]
+
+    def __init__(self) -> None:
+        super().__init__(observations=6, actions=1)
+        self.action_space = gym.spaces.Box(0, 100, (1,))
+
+    def observe(self, temperature: float) -> np.ndarray:
+        tariff = 0.12 if self.hour < 6 else 0.5 if 16 <= self.hour < 21 else 0.3
+        angle, air = self.hour * math.pi / 12, self.np_random.normal(101_325, 200)
+        return np.array(
+            [temperature, math.sin(angle), math.cos(angle), self.level * tariff, air, 62]
+        )
+
+    def start(self, logging: bool) -> np.ndarray:
+        self.hour, self.level = 0.0, self.np_random.uniform(0.8, 1.2)
+        return self.observe(self.np_random.uniform(48, 68))
+
+    def step(self, action: np.ndarray) -> Outcome:
+        temperature, price, energy = self.state[0], self.state[3], 0.015 * float(action[0])  # kWh
+        rush = sum(math.exp(-(((self.hour - peak) / 1.5) ** 2)) for peak in (7.5, 19))
+        drawn = (0.008 + 0.05 * rush) * self.np_random.lognormal(0, 0.3)  # a share of the tank
+        temperature += energy / 0.35 - drawn * (temperature - 12) - 0.004 * (temperature - 20)
+        self.hour = (self.hour + 0.25) % 24
+        self.state = self.observe(temperature)
+        return self.state, -price * energy - 0.02 * max(0, 50 - temperature) ** 2, False, False, {}
+
+    def logged(self) -> np.ndarray:
+        return 25 + 3 * (self.state[5] - self.state[0]) + self.np_random.normal(0, 20, 1)
+
+
 def register(name: str, toy: Any, steps: int, **settings: str) -> str:
     if name not in gym.registry:
         gym.register(name, toy, max_episode_steps=steps, kwargs=settings, disable_env_checker=True)
@@ -172,4 +209,5 @@ TASKS = {
     "point-medium": register("PointMediumMaze-v0", PointMaze, 250, maze="medium"),
     "spindle": register("Spindle-v0", Spindle, 100),
     "reactor": register("Reactor-v0", Reactor, 100),
+    "water-heater": register("WaterHeater-v0", WaterHeater, 96),
 }

@@ -1,0 +1,134 @@
+"""Judge and rank trained policies: in a simulator, or with none from the logs alone.
+
+    python tools/evaluate.py RUN [RUN ...]
+
+    python tools/evaluate.py RUN/seed0 --env Pendulum-v1 --video swing.gif
+
+A run that was trained with a simulator is played in it. For any other, the figure is an estimate,
+by fitted Q evaluation, beside the same estimate for the logged behaviour.
+"""
+
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+sys.path[:0] = [str(ROOT := Path(__file__).parents[1]), str(ROOT / "algorithms")]
+
+import numpy as np
+import osc
+import torch
+import tyro
+
+from benchmark import formats
+from benchmark.formats import Table
+from tools import common, fqe, video
+
+TRUSTED = 0.9  # the least share of actions inside the support for an estimate to count
+
+
+@dataclass
+class Args:
+    runs: tyro.conf.Positional[tuple[Path, ...]]  # run folders, seed folders, or folders of them
+    env: str | None = None  # the simulator; by default the one that the runs were trained with
+    offline: bool = False  # estimate from the logs even if there is a simulator
+    episodes: int = 100  # to play, from the same starts for every policy
+    video: Path | None = None  # a .gif or .mp4 of the best policy's first episode
+    dataset: str | None = None  # for estimates: the runs' data, if it has moved
+    gamma: float = 0.99  # for estimates: the discount
+    steps: int = 4_000  # for estimates: updates in each fit
+    format: Literal["terminal", "markdown"] = "terminal"
+
+
+def interval(values: np.ndarray) -> tuple[float, float]:
+    """A 95% interval for the mean, from 2,000 resamples."""
+    rng = np.random.default_rng(0)
+    low, high = np.percentile(
+        [rng.choice(values, len(values)).mean() for _ in range(2_000)], [2.5, 97.5]
+    )
+    return float(low), float(high)
+
+
+def simulate(found: list[common.Trained], env: str, args: Args) -> Table:
+    starts, scored = [osc.seed_of("evaluate", i) for i in range(args.episodes)], []
+    camera = video.Camera(env, args.video) if args.video else None  # fails before the long part
+    for trained in found:
+        policy = trained.script.load_policy(trained.folder)
+        size, space = (
+            len(osc.load(trained.folder / "policy.pt")["low"]),
+            osc.make_env(env).action_space,
+        )
+        osc.require(
+            space.shape == (size,), f"{trained.folder} gives {size} actions; {env} has {space}"
+        )
+        returns = np.array([outcome["return"] for outcome in osc.play(policy, env, starts)])
+        osc.require(np.isfinite(returns).all(), f"{trained.folder} got a return that is not finite")
+        scored.append((returns, trained, policy))
+    scored.sort(key=lambda entry: -entry[0].mean())
+    rows = [["policy", "rank", "return", "95% interval", "worst episode"]]
+    for rank, (returns, trained, _) in enumerate(scored, 1):
+        span = "{:.5g} to {:.5g}".format(*interval(returns))
+        rows.append(
+            [str(trained.folder), str(rank), f"{returns.mean():.5g}", span, f"{returns.min():.5g}"]
+        )
+    notes = [f"The mean of {args.episodes} episodes, from other starts than those of training."]
+    if camera:
+        camera.record(scored[0][2], starts[0])
+        notes.append(f"{args.video} shows {scored[0][1].folder}.")
+    return Table(f"Returns in {env}", rows, notes)
+
+
+def estimate(found: list[common.Trained], args: Args) -> Table:
+    policies = [trained.script.load_policy(trained.folder) for trained in found]
+    for trained, policy in zip(found, policies, strict=True):
+        name = trained.result["algorithm"]
+        osc.require(not hasattr(policy, "reset"), f"a policy of {name}.py has memory: give --env")
+        same = trained.result["data_sha256"] == found[0].result["data_sha256"]
+        osc.require(same, f"{trained.folder} and {found[0].folder} were trained on different data")
+    data, holdout = found[0].data(args.dataset)
+    short = f"the log is too short for an estimate: {len(data.table):,} transitions"
+    osc.require(len(data.table) >= osc.SHORT_LOG, f"{short}, of {osc.SHORT_LOG:,} needed")
+    judge = fqe.Judge(data, holdout, args.gamma, args.steps)
+    estimates = [(judge.estimate(p), str(t.folder)) for p, t in zip(policies, found, strict=True)]
+    estimates.sort(key=lambda entry: (entry[0].inside < TRUSTED, -entry[0].value))
+    rows = [["policy", "rank", "estimate", "95% interval", "in support", ""]]
+    for rank, (e, name) in enumerate([*estimates, (judge.behaviour, "the logged behaviour")], 1):
+        far, span = e.inside < TRUSTED, f"{e.value - e.margin:.4g} to {e.value + e.margin:.4g}"
+        place = "" if far or e is judge.behaviour else str(rank)
+        remark = "too far from the data to trust" * far
+        rows.append([name, place, f"{e.value:.4g}", span, f"{e.inside:.1%}", remark])
+    unseen = (
+        holdout and judge.episodic and {t.result["config"]["holdout"] for t in found} == {holdout}
+    )
+    notes = [
+        f"Estimates, not measurements, of the return discounted by {args.gamma} from "
+        + ("the episodes' starts" if judge.episodic else "any logged state") + ", with no time limit.",
+        "The interval covers the luck of the data and of the fit, but not the method's bias.",
+        "The support is measured on data held out of its model"
+        + (" and of the policies' training." if unseen else "; the policies may have seen it."),
+    ]  # fmt: skip
+    return Table(f"Fitted Q evaluation on {data.name}", rows, notes)
+
+
+@osc.short_errors()
+def main(argv: list[str] | None = None) -> None:
+    args = tyro.cli(Args, args=argv, description=__doc__)
+    osc.require(args.runs, "name a run's folder")
+    osc.require(
+        args.episodes > 1 and args.steps > 0, "--episodes must be above 1, and --steps above 0"
+    )
+    osc.require(0 <= args.gamma < 1, "--gamma must be from 0 to below 1")
+    torch.set_num_threads(1)
+    found = common.find(args.runs)
+    envs = {trained.env for trained in found}
+    agreed = args.env or args.offline or len(envs) == 1
+    osc.require(agreed, "the runs had different simulators: give --env, or --offline")
+    env = None if args.offline else args.env or envs.pop()
+    osc.require(env or not args.video, "--video needs a simulator: give --env")
+    print(
+        getattr(formats, args.format)(simulate(found, env, args) if env else estimate(found, args))
+    )
+
+
+if __name__ == "__main__":
+    main()
