@@ -135,7 +135,8 @@ def cooling(step: Tensor, args: Args) -> Tensor:
 
 def online_stage(run: Run, agent: Any) -> Stage:
     """The offline update again, with λ cooling, on a buffer that grows by one step each time."""
-    args, lam, explorer = run.args, run.setting("lam"), Explorer(run, agent.actor)
+    args, lam = run.args, run.setting("lam")
+    explorer = Explorer(run, lambda state, z: agent.actor(state).tanh() + args.exploration * z)
 
     def update(batch: Batch, draws: Draws) -> Metrics:
         agent.lam.copy_(lam * cooling(draws.step(), args))
@@ -319,6 +320,7 @@ class TD3(nn.Module):
     """An actor and twin critics for each run. A subclass gives the actor its loss."""
 
     depth, critics, judges = 2, 2, 1  # hidden layers; critics; those whose least Q the actor climbs
+    hidden_bias: float | None = None
 
     def __init__(self, run: Run, normalize: Callable[[Tensor], Tensor] | None = None) -> None:
         super().__init__()
@@ -326,9 +328,10 @@ class TD3(nn.Module):
         states, actions, hidden = run.state_dim, run.action_dim, [args.width] * self.depth
         actor_init, critic_init = (1e-3, 3e-3) if args.small_init else (None, None)
         activation = (normalize or layer_norm_relu) if args.layer_norm else torch.relu_
-        self.actor = MLP(run, "actor", [states, *hidden, actions], last_init=actor_init)
+        bias = self.hidden_bias
+        self.actor = MLP(run, "actor", [states, *hidden, actions], torch.relu_, actor_init, 1, bias)
         sizes = [states + actions, *hidden, 1]
-        self.critic = MLP(run, "critic", sizes, activation, critic_init, self.critics)
+        self.critic = MLP(run, "critic", sizes, activation, critic_init, self.critics, bias)
         self.actor_target, self.critic_target = self.actor.target(), self.critic.target()
         self.actor_adam = Adam(self.actor, args.actor_lr)
         self.critic_adam = Adam(self.critic, args.critic_lr)
@@ -399,8 +402,8 @@ class OSC(TD3):
 
     def fit_estimator(self, batch: Batch, draws: Draws) -> Metrics:
         loss = self.estimator.loss(batch.state, batch.action, draws).mean(dim=1)
-        cosine = (1 + torch.cos(math.pi * draws.step() / self.args.estimator_steps)) / 2
-        self.estimator_adam.minimize(loss, lr_factor=1.0 if self.paper else cosine)
+        decay = 1.0 if self.paper else cosine(draws.step() / self.args.estimator_steps)
+        self.estimator_adam.minimize(loss, lr_factor=decay)
         return {"loss": loss}
 
     def clone(self, batch: Batch, draws: Draws) -> Metrics:
@@ -538,6 +541,7 @@ class MLP(nn.Module):
         activation: Callable[[Tensor], Tensor] = torch.relu_,
         last_init: float | None = None,
         members: int = 1,
+        hidden_bias: float | None = None,
     ) -> None:
         super().__init__()
         self.activation, self.bf16 = activation, run.precision == "bf16"
@@ -552,6 +556,8 @@ class MLP(nn.Module):
                 parameter = nn.Parameter(((2 * start - 1) * bound).to(run.device))
                 self.register_parameter(f"{kind}{i}", parameter)
                 self.layers[i].append(parameter)
+            if hidden_bias is not None and i < len(sizes) - 2:
+                nn.init.constant_(parameter, hidden_bias)
 
     def forward(self, x: Tensor, masks: Tensor | None = None) -> Tensor:
         last, count = len(self.layers) - 1, x.shape[0]
@@ -606,14 +612,20 @@ class Adam(nn.Module):
 
     def minimize(self, loss: Tensor, lr_factor: Tensor | float = 1.0) -> None:
         """One step. Summing the runs' losses leaves each the gradient that it would have alone."""
-        grads = [grad.contiguous() for grad in torch.autograd.grad(loss.sum(), self.params)]
-        with torch.no_grad():
-            torch._foreach_add_(self.counts, 1)
-            torch._fused_adam_(
-                self.params, grads, self.means, self.squares, [], self.counts,
-                lr=self.lr * lr_factor, beta1=0.9, beta2=0.999, eps=1e-8, weight_decay=0,
-                amsgrad=False, maximize=False,
-            )  # fmt: skip
+        self.step(torch.autograd.grad(loss.sum(), self.params), lr_factor)
+
+    @torch.no_grad()
+    def step(self, grads: Sequence[Tensor], lr_factor: Tensor | float) -> None:
+        torch._foreach_add_(self.counts, 1)
+        torch._fused_adam_(
+            self.params, [grad.contiguous() for grad in grads], self.means, self.squares, [],
+            self.counts, lr=self.lr * lr_factor, beta1=0.9, beta2=0.999, eps=1e-8, weight_decay=0,
+            amsgrad=False, maximize=False,
+        )  # fmt: skip
+
+
+def cosine(progress: Tensor) -> Tensor:
+    return (1 + torch.cos(math.pi * progress)) / 2
 
 
 class Draws:
@@ -690,6 +702,7 @@ class Stage(NamedTuple):
     before: Callable[[], None] | None = None  # called once, ahead of the first update
     act: Callable[[int], None] | None = None  # called ahead of every update
     sample: Callable[[Draws], Batch] | None = None  # by default from the offline data
+    capture: bool = True  # False for an update that has to wait for the GPU
 
 
 class Stepper:
@@ -718,7 +731,7 @@ class Stepper:
         """Warm up, capture and time the update, in seconds. The caller puts the weights back."""
         for step in range(2):
             self(step)
-        if self.device.type == "cuda":
+        if self.device.type == "cuda" and self.stage.capture:
             pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.current_stream()
             for step in range(BLOCK):
                 with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), pool, stream):
@@ -1786,9 +1799,10 @@ class Explorer:
     Below the offline rows, run i's step t is row t × runs + i. A run samples only its own.
     """
 
-    def __init__(self, run: Run, actor: MLP) -> None:
+    def __init__(self, run: Run, explore: Callable[[Tensor, Tensor], Tensor]) -> None:
+        """`explore` gives actions from states and standard normal noise."""
         require(run.args.env, "fine-tuning needs a simulator: give --env")
-        self.run, self.actor, self.offline, runs = run, actor, len(run.table), len(run)
+        self.run, self.explore, self.offline, runs = run, explore, len(run.table), len(run)
         shape = run.args.online_steps * runs, run.table.shape[1]
         require(math.prod(shape) <= MAX_VALUES, f"the online steps pass {MAX_VALUES:,} values")
         run.table = torch.cat([run.table, run.table.new_full(shape, math.nan)])  # joins no row
@@ -1825,8 +1839,8 @@ class Explorer:
     def act(self, step: int) -> None:
         run, n = self.run, self.run.state_dim
         state = (run.tensor(self.states)[:, None] - run.shift[:n]) * run.scale[:n]
-        noise = run.args.exploration * self.draws.at(step).normal("noise", run.action_dim)
-        unit = (self.actor(state).tanh() + noise).clamp(-1, 1)[:, 0].cpu().numpy()
+        noise = self.draws.at(step).normal("noise", run.action_dim)
+        unit = self.explore(state, noise).clamp(-1, 1)[:, 0].cpu().numpy()
         actions = run.data.low + (unit + 1) / 2 * (run.data.high - run.data.low)
         rows = np.zeros((len(run), run.table.shape[1]), np.float32)
         for i in run.live():
@@ -1848,7 +1862,10 @@ class Explorer:
         self.reset(i)
 
     def sample(self, draws: Draws) -> Batch:
-        index = draws.integers("rows", self.offline + draws.step() + 1)
+        return self.batch(draws.integers("rows", self.offline + draws.step() + 1))
+
+    def batch(self, index: Tensor) -> Batch:
+        """Each run's rows, counting the offline ones and then its own steps."""
         online = self.offline + (index - self.offline) * len(self.run) + self.index[:, None]
         return self.run.batch(torch.where(index < self.offline, index, online))
 
@@ -1961,17 +1978,19 @@ def check_ranges(args: Args) -> None:
             zero_ok = name.endswith("steps") or name in MAY_BE_ZERO
             require(math.isfinite(x), f"{flag(name)} must be finite, not {x}")
             least = "0 or more" if zero_ok else "above 0"
-            enough = x > 0 or (x == 0 and zero_ok) or name == "reward_shift"
+            enough = x > 0 or (x == 0 and zero_ok) or name in SIGNED
             require(enough, f"{flag(name)} must be {least}, not {x}")
             require(x <= AT_MOST.get(name, x), f"{flag(name)} must be at most {AT_MOST.get(name)}")
     require(args.out or not args.resume, "--resume needs --out, the folder of the run")
     require(args.env != "grid" or not args.dataset, "--env grid makes its own data: drop --dataset")
 
 
+SIGNED = {"reward_shift", "target_return", "floor", "target_gap"}
 MAY_BE_ZERO = {"seed", "holdout", "lam", "lam_end", "gamma", "dropout", "exploration"}
-MAY_BE_ZERO |= {"eval_workers", "iwae_samples", "actor_beta", "critic_beta"}
+MAY_BE_ZERO |= {"eval_workers", "iwae_samples", "actor_beta", "critic_beta", "beta"}
+MAY_BE_ZERO |= {"omega", "eta", "weight", "weight_decay", "phi"}
 AT_MOST = {"gamma": 1, "online_gamma": 1, "tau": 1, "quantile": 1, "lam_end": 1, "dropout": 0.99}
-AT_MOST |= {"critic_tau": 1}
+AT_MOST |= {"critic_tau": 1, "top": 1, "expectile": 1, "pessimism": 1, "graph_gamma": 0.999}
 
 
 def configure(argv: Sequence[str] | None) -> tuple[Args, Data | None]:

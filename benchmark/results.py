@@ -12,7 +12,9 @@ import numpy as np
 
 COMMITTED = Path(__file__).parent / "results"
 MAX_BYTES = 64 << 20
-NAMES = {"td3_bc": "TD3+BC", "rebrac": "ReBRAC", "spot": "SPOT"}
+NAMES = {"bc": "BC", "dt": "DT", "bcq": "BCQ", "brac": "BRAC", "cql": "CQL", "iql": "IQL"}
+NAMES |= {"td3_bc": "TD3+BC", "rebrac": "ReBRAC", "bcol": "BCOL", "vmg": "VMG", "spqr": "SPQR"}
+NAMES |= {"spot": "SPOT"}
 NAMES |= {"osc": "OSC", "osc_finetune": "OSC fine-tuned"}
 # Settings that say where or how often, not what was trained.
 INCIDENTAL = {"env", "dataset", "seed", "num_seeds", "eval_every", "out", "resume", "save_every"}
@@ -102,9 +104,14 @@ def method(result: Result) -> str:
     corner = config.get("penalty", "spot"), config.get("estimator", "cvae")
     if corner != ("spot", "cvae"):
         name = f"{str(corner[0]).upper()} penalty, {corner[1]}"
+    if config.get("calibrate"):
+        name = "Cal-QL"
+    if isinstance(top := config.get("top"), float) and top < 1:
+        name = f"{100 * top:g}% BC"
     if config.get("online_steps") and result["algorithm"] != "osc_finetune":
         name += " fine-tuned"
-    return f"{name} ({config['recipe']})" if config.get("recipe") else name
+    kinds = [config[key] for key in ("recipe", "host", "version", "form") if config.get(key)]
+    return f"{name} ({kinds[0]})" if kinds else name
 
 
 @dataclass

@@ -21,6 +21,23 @@ class Suite:
 
 QUICK = "--steps 12_000 --eval-every 2_000 --eval-episodes 5"
 SHORT = "--steps 30_000 --eval-episodes 20"
+SMALL = "--steps 20_000 --width 64 --batch-size 64 --eval-every 10_000 --eval-episodes 50"
+METHODS = {  # every script but the estimator-based ones, and what it needs at that size
+    "bc": "bc",
+    "bc_top": "bc --top 0.1",
+    "dt": "dt --width 32 --context 5 --lr 1e-3 --warmup-steps 1_000",
+    "bcq": "bcq --estimator-width 64",
+    "brac_v": "brac --estimator-steps 3_000 --warmup-steps 2_000",
+    "brac_p": "brac --estimator-steps 3_000 --warmup-steps 2_000 --form policy",
+    "cql": "cql --actor-lr 3e-4",
+    "iql": "iql",
+    "td3_bc": "td3_bc",
+    "rebrac": "rebrac",
+    "bcol_sac": "bcol --budget 10",
+    "bcol_td3": "bcol --budget 10 --version td3",
+    "spqr_sac_n": "spqr --critics 6 --beta 0 1",
+    "spqr_td3_bc": "spqr --critics 6 --beta 0 1 --host td3_bc",
+}
 SUITES = {
     "table1": Suite(
         {"osc": "osc --recipe paper", "spot": "spot", "td3_bc": "td3_bc"}, GYM + MAZES, 10
@@ -55,6 +72,14 @@ SUITES = {
         ["walker2d-medium", "halfcheetah-medium-replay", "point-medium", "reactor"],
         3,
         stand_in=True,
+    ),
+    "methods": Suite(
+        {
+            name: line.replace(" ", f" {SMALL} ", 1) if " " in line else f"{line} {SMALL}"
+            for name, line in METHODS.items()
+        },
+        ["pendulum"],
+        3,
     ),
     "grid": Suite({name: name for name in ("osc_finetune", "osc", "spot", "td3_bc")}, ["grid"], 5),
     "quick": Suite(

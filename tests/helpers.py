@@ -1,3 +1,4 @@
+import importlib
 import json
 from pathlib import Path
 
@@ -16,10 +17,19 @@ ESTIMATOR = ["--estimator-steps", "10", "--estimator-batch-size", "32"]
 TINY = {  # each script, at a size that trains in a moment
     "osc": [*SMALL, *ESTIMATOR, "--clone-steps", "5", "--steps", "10"],
     "spot": [*SMALL, *ESTIMATOR, "--estimator-width", "16", "--steps", "10"],
-    "td3_bc": [*SMALL, "--steps", "10"],
-    "rebrac": [*SMALL, "--steps", "10"],
+    "bcq": [*SMALL, "--estimator-width", "16", "--steps", "10"],
+    "brac": [*SMALL, "--estimator-steps", "10", "--warmup-steps", "5", "--steps", "10"],
+    "dt": [*SMALL, "--context", "4", "--depth", "1", "--warmup-steps", "2", "--steps", "10"],
+}
+TINY |= {
+    name: [*SMALL, "--steps", "10"] for name in "td3_bc rebrac bc iql cql bcol vmg spqr".split()
 }
 TINY["osc_finetune"] = [*TINY["osc"], "--online-steps", "10"]
+every_script = pytest.mark.parametrize(
+    "script", [importlib.import_module(name) for name in TINY], ids=list(TINY)
+)
+OFFLINE = [importlib.import_module(name) for name in TINY if name != "osc_finetune"]
+offline_scripts = pytest.mark.parametrize("script", OFFLINE, ids=lambda script: script.__name__)
 
 
 def arrays(rows=200, observations=3, actions=1, **changes):

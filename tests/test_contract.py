@@ -16,7 +16,7 @@ from helpers import ROOT, TINY, make_minari
 from tools import sync
 
 SCRIPTS = sorted(path.stem for path in (ROOT / "algorithms").glob("*.py"))
-WITH_GRID = ["osc", "osc_finetune", "spot", "td3_bc"]
+WITH_GRID = ["brac", "osc", "osc_finetune", "spot", "td3_bc"]
 FIELDS = "format algorithm dataset data_sha256 data_kind seed steps status return score".split()
 FIELDS += "data_return curve updates_per_second config versions device command".split()
 
@@ -64,7 +64,8 @@ def test_a_lone_copy_runs(name, source, pendulum, tmp_path):
 def test_the_header_lists_the_projects_dependencies(name):
     header = (ROOT / "algorithms" / f"{name}.py").read_text("utf-8").split("# ///")[1]
     listed = tomllib.loads(re.sub(r"^( script|# )", "", header, flags=re.MULTILINE))["dependencies"]
-    assert listed == tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    needs = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    assert listed == [need for need in needs if name == "vmg" or "scipy" not in need]
 
 
 def test_no_copy_has_drifted_from_its_home():

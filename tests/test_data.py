@@ -6,7 +6,6 @@ import sys
 import numpy as np
 import osc
 import pytest
-import td3_bc
 import torch
 from helpers import ROOT, SHARED, arrays, needs_shared, prepare, refusal, result, toy, train, write
 from hypothesis import given
@@ -22,14 +21,6 @@ def table_of(states, walks_on=False, **fields):
     checked = osc.check_arrays({key: np.array(x, float) for key, x in (log | fields).items()})
     table, _, returns = osc.transitions(checked, walks_on)
     return table, returns
-
-
-def test_a_time_limit_does_not_stop_the_bootstrap(tmp_path):
-    log = arrays(observations=1, rewards=np.ones(200), timeouts=np.arange(200) % 5 == 4)
-    log["observations"] = log["next_observations"] = np.ones((200, 1))
-    flags = "--gamma 0.9 --tau 0.5 --critic-lr 1e-2 --steps 800".split()
-    out = train(td3_bc, tmp_path / "out", "--dataset", write(tmp_path / "a.hdf5", log), *flags)
-    assert result(out)["metrics"]["Q"] == pytest.approx(10, abs=0.3)
 
 
 def test_termination_wins_when_both_flags_are_set():

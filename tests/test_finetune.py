@@ -62,7 +62,7 @@ def test_online_rows_are_raw_and_each_run_samples_only_its_own(pendulum, tmp_pat
 
 def test_an_online_step_is_joined_to_its_own_runs_next_one_once_that_is_made(pendulum):
     run = prepare(osc_finetune, *pendulum, "--num-seeds", 2)
-    explorer = osc_finetune.Explorer(run, osc_finetune.OSC(run).actor)
+    explorer = osc_finetune.Explorer(run, lambda state, noise: noise)
     for step in range(3):
         explorer.act(step)
     rows = 190 + torch.tensor([[0, 2, 4], [1, 3, 5]])

@@ -192,7 +192,7 @@ def test_the_cvae_gives_the_scaled_elbo(cvae):
 
 def test_the_cvae_gives_the_scaled_iwae_bound(cvae):
     model, state, action, noise, log_terms = cvae
-    f = model.iwae(state, action, SimpleNamespace(normal=lambda *_: noise[None, None]), 5)
+    f = spot.iwae(model, state, action, SimpleNamespace(normal=lambda *_: noise[None, None]), 5)
     bound = np.log(np.mean([np.exp(sum(log_terms(row))) for row in noise]))
     assert f.item() == pytest.approx(-bound / 8, rel=1e-4)
 

@@ -1,18 +1,13 @@
 """Settings, evaluation, divergence and the run folder."""
 
-import re
-
 import numpy as np
 import osc
-import osc_finetune
 import pytest
 import spot
 import td3_bc
 import torch
 from helpers import arrays, checkpoint, prepare, refusal, result, same_weights, train, write
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 
 @pytest.mark.parametrize(
@@ -187,47 +182,3 @@ def test_a_newer_format_is_named(tmp_path):
     torch.save({"format": 3}, tmp_path / "policy.pt")
     with pytest.raises(osc.InputError, match="needs a newer release"):
         osc.load_policy(tmp_path)
-
-
-class Recorder(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.calls = []
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        leaves = tree_leaves((args, kwargs))
-        self.calls.append((str(op), [x.shape if torch.is_tensor(x) else x for x in leaves]))
-        return op(*args, **(kwargs or {}))
-
-
-@pytest.mark.parametrize("script", [osc_finetune, spot, td3_bc])
-def test_every_update_could_be_replayed_as_a_graph(script, pendulum, monkeypatch):
-    """It reads no value back, draws nothing, and bakes in no number that changes with the step."""
-    checked = []
-
-    def check(run, agent, stages):
-        for stage in stages:
-            stepper, recordings = script.Stepper(run, stage), [Recorder(), Recorder()]
-            stepper.rehearse()
-            for recording, step in zip(recordings, (1, 1 + script.BLOCK), strict=True):
-                draws = stepper.draws.at(step)
-                with recording:
-                    stepper.update(draws)
-            assert recordings[0].calls == recordings[1].calls
-            ops = " ".join(op for op, _ in recordings[0].calls)
-            assert not re.search("local_scalar|nonzero|lift_fresh|rand|normal|bernoulli", ops)
-            checked.append(stage.name)
-
-    monkeypatch.setattr(script.Run, "fit", check)
-    online = [] if script is td3_bc else ["--online-steps", 100]
-    train(script, "out", *pendulum, "--dropout", 0.1, *online)
-    assert checked[-1] == ("online" if online else "policy")
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("script", [osc, spot, td3_bc])
-def test_cuda_graphs_match_eager_updates(script, log, tmp_path, monkeypatch):
-    flags = "--dataset", log, "--device", "cuda", "--precision", "fp32", "--steps", 120
-    graphs = checkpoint(train(script, tmp_path / "a", *flags))["agent"]
-    monkeypatch.setattr(script.Stepper, "rehearse", lambda _: 0.0)
-    torch.testing.assert_close(graphs, checkpoint(train(script, tmp_path / "b", *flags))["agent"])

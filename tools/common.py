@@ -41,6 +41,10 @@ class Trained:
         if dataset is None and (checkpoint := self.folder / "../checkpoint.pt").exists():
             config = osc.load(checkpoint)["config"]  # this one has the file's full path
         source = dataset or config["dataset"]
+        if self.result["data_kind"] == "Minari" and not dataset:  # never fetch one in its place
+            here = need("minari", "minari").storage.get_dataset_path(self.result["dataset"])
+            osc.require(here.exists(), f"the run's data is no longer at {here}: give --dataset")
+            source = self.result["dataset"]
         with contextlib.redirect_stdout(None):  # training has given the notes
             data = osc.load_data(None if source else self.env, source)
         same = data.sha256 == self.result["data_sha256"]

@@ -8,10 +8,11 @@ A run that was trained with a simulator is played in it. For any other, the figu
 by fitted Q evaluation, beside the same estimate for the logged behaviour.
 """
 
+import itertools
 import sys
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 sys.path[:0] = [str(ROOT := Path(__file__).parents[1]), str(ROOT / "algorithms")]
 
@@ -33,6 +34,7 @@ class Args:
     env: str | None = None  # the simulator; by default the one that the runs were trained with
     offline: bool = False  # estimate from the logs even if there is a simulator
     episodes: int = 100  # to play, from the same starts for every policy
+    budgets: tuple[int, ...] = ()  # for BCOL: starting budgets to try with the one trained model
     video: Path | None = None  # a .gif or .mp4 of the best policy's first episode
     dataset: str | None = None  # for estimates: the runs' data, if it has moved
     gamma: float = 0.99  # for estimates: the discount
@@ -49,36 +51,37 @@ def interval(values: np.ndarray) -> tuple[float, float]:
     return float(low), float(high)
 
 
+def returns(policy: Any, env: str, args: Args) -> np.ndarray:
+    starts = [osc.seed_of("evaluate", i) for i in range(args.episodes)]
+    return np.array([outcome["return"] for outcome in osc.play(policy, env, starts)])
+
+
 def simulate(found: list[common.Trained], env: str, args: Args) -> Table:
-    starts, scored = [osc.seed_of("evaluate", i) for i in range(args.episodes)], []
     camera = video.Camera(env, args.video) if args.video else None  # fails before the long part
-    for trained in found:
-        policy = trained.script.load_policy(trained.folder)
-        size, space = (
-            len(osc.load(trained.folder / "policy.pt")["low"]),
-            osc.make_env(env).action_space,
-        )
+    space, scored = osc.make_env(env).action_space, []
+    for trained, budget in itertools.product(found, args.budgets or [None]):
         osc.require(
-            space.shape == (size,), f"{trained.folder} gives {size} actions; {env} has {space}"
+            budget is None or trained.result["algorithm"] == "bcol", "--budgets is for BCOL"
         )
-        returns = np.array([outcome["return"] for outcome in osc.play(policy, env, starts)])
-        osc.require(np.isfinite(returns).all(), f"{trained.folder} got a return that is not finite")
-        scored.append((returns, trained, policy))
+        policy = trained.script.load_policy(trained.folder, *[budget] * (budget is not None))
+        label = str(trained.folder) + f", budget {budget}" * (budget is not None)
+        size = len(osc.load(trained.folder / "policy.pt")["low"])
+        osc.require(space.shape == (size,), f"{label} gives {size} actions; {env} has {space}")
+        scored.append((played := returns(policy, env, args), label, policy))
+        osc.require(np.isfinite(played).all(), f"{label} got a return that is not finite")
     scored.sort(key=lambda entry: -entry[0].mean())
     rows = [["policy", "rank", "return", "95% interval", "worst episode"]]
-    for rank, (returns, trained, _) in enumerate(scored, 1):
-        span = "{:.5g} to {:.5g}".format(*interval(returns))
-        rows.append(
-            [str(trained.folder), str(rank), f"{returns.mean():.5g}", span, f"{returns.min():.5g}"]
-        )
+    for rank, (played, label, _) in enumerate(scored, 1):
+        span = "{:.5g} to {:.5g}".format(*interval(played))
+        rows.append([label, str(rank), f"{played.mean():.5g}", span, f"{played.min():.5g}"])
     notes = [f"The mean of {args.episodes} episodes, from other starts than those of training."]
     if camera:
-        camera.record(scored[0][2], starts[0])
-        notes.append(f"{args.video} shows {scored[0][1].folder}.")
+        camera.record(scored[0][2], osc.seed_of("evaluate", 0))
+        notes.append(f"{args.video} shows {scored[0][1]}.")
     return Table(f"Returns in {env}", rows, notes)
 
 
-def estimate(found: list[common.Trained], args: Args) -> Table:
+def fit(found: list[common.Trained], args: Args) -> tuple[fqe.Judge, list[fqe.Estimate]]:
     policies = [trained.script.load_policy(trained.folder) for trained in found]
     for trained, policy in zip(found, policies, strict=True):
         name = trained.result["algorithm"]
@@ -89,7 +92,12 @@ def estimate(found: list[common.Trained], args: Args) -> Table:
     short = f"the log is too short for an estimate: {len(data.table):,} transitions"
     osc.require(len(data.table) >= osc.SHORT_LOG, f"{short}, of {osc.SHORT_LOG:,} needed")
     judge = fqe.Judge(data, holdout, args.gamma, args.steps)
-    estimates = [(judge.estimate(p), str(t.folder)) for p, t in zip(policies, found, strict=True)]
+    return judge, [judge.estimate(policy) for policy in policies]
+
+
+def estimate(found: list[common.Trained], args: Args) -> Table:
+    judge, fitted = fit(found, args)
+    estimates = [(e, str(trained.folder)) for e, trained in zip(fitted, found, strict=True)]
     estimates.sort(key=lambda entry: (entry[0].inside < TRUSTED, -entry[0].value))
     rows = [["policy", "rank", "estimate", "95% interval", "in support", ""]]
     for rank, (e, name) in enumerate([*estimates, (judge.behaviour, "the logged behaviour")], 1):
@@ -97,17 +105,16 @@ def estimate(found: list[common.Trained], args: Args) -> Table:
         place = "" if far or e is judge.behaviour else str(rank)
         remark = "too far from the data to trust" * far
         rows.append([name, place, f"{e.value:.4g}", span, f"{e.inside:.1%}", remark])
-    unseen = (
-        holdout and judge.episodic and {t.result["config"]["holdout"] for t in found} == {holdout}
-    )
+    holdouts = {trained.result["config"]["holdout"] for trained in found}
+    unseen = judge.episodic and len(holdouts) == 1 and 0 not in holdouts
+    start = "the episodes' starts" if judge.episodic else "any logged state"
+    seen = " and of the policies' training" if unseen else "; the policies may have seen it"
     notes = [
-        f"Estimates, not measurements, of the return discounted by {args.gamma} from "
-        + ("the episodes' starts" if judge.episodic else "any logged state") + ", with no time limit.",
+        f"These are estimates of the return from {start}, discounted by {args.gamma}.",
         "The interval covers the luck of the data and of the fit, but not the method's bias.",
-        "The support is measured on data held out of its model"
-        + (" and of the policies' training." if unseen else "; the policies may have seen it."),
-    ]  # fmt: skip
-    return Table(f"Fitted Q evaluation on {data.name}", rows, notes)
+        f"The support is measured on data held out of its model{seen}.",
+    ]
+    return Table(f"Fitted Q evaluation on {judge.data.name}", rows, notes)
 
 
 @osc.short_errors()

@@ -78,13 +78,13 @@ def column_names(trained: common.Trained) -> dict[str, str]:
 
 def export(trained: common.Trained, out: Path, args: Args) -> None:
     saved = osc.load(trained.folder / "policy.pt")
-    reason = f"a policy of {saved['algorithm']}.py has memory or draws at random"
-    osc.require("layers" in saved, f"{reason}, so it can't be one ONNX graph")
+    reason = f"a policy of {(script := trained.script).ALGORITHM}.py has memory"
+    osc.require(hasattr(script, "act"), f"{reason}, so it can't be one ONNX graph")
     checked = args.support or args.support_only
     check: Any = support.of_run(trained, args.dataset) if checked else None
     noise = torch.randn(1_000, len(saved["mean"]), generator=torch.Generator().manual_seed(0))
     inputs = {"observation": saved["mean"] + noise / saved["scale"].where(saved["scale"] > 0, 1)}
-    action = osc.load_policy(trained.folder)(inputs["observation"].numpy())
+    action = script.load_policy(trained.folder)(inputs["observation"].numpy())
     expected = {} if args.support_only else {"action": action}
     expected |= {"unusual": check.quantiles(inputs["observation"], action)} if checked else {}
     inputs |= {"action": torch.from_numpy(action)} if args.support_only else {}
@@ -92,7 +92,7 @@ def export(trained: common.Trained, out: Path, args: Args) -> None:
     def function(observation: Tensor, *given: Tensor) -> tuple[Tensor, ...]:
         if given:
             return (check(observation, *given),)
-        chosen = osc.act(saved, observation)
+        chosen = script.act(saved, observation)
         return (chosen, check(observation, chosen)) if checked else (chosen,)
 
     model = to_onnx(Graph(function, check), inputs, list(expected))

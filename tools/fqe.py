@@ -1,7 +1,6 @@
 """Judge policies from logs alone: fitted Q evaluation, and how much of a policy the data covers."""
 
 import copy
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -81,7 +80,7 @@ class Judge:
         return float((self.support.quantiles(self.states, actions) <= 0.99).mean())
 
     def decay(self, step: int) -> float:
-        return (1 + math.cos(math.pi * step / self.steps)) / 2
+        return osc.cosine(torch.tensor(step / self.steps)).item()
 
     def fit(
         self, critic: osc.MLP, first: Tensor | None, then: Tensor | None
