@@ -156,7 +156,8 @@ def predict(
     x = drop("embedding", norm("first_norm", torch.stack(tokens, dim=3).flatten(2, 3)))
     future = x.new_full((x.shape[2], x.shape[2]), -math.inf).triu(1)
     for i in range(sum(name.startswith("up") for name in w) // 2):
-        query, key, value = linear(f"qkv{i}", norm(f"attention_norm{i}", x)).chunk(3, dim=-1)
+        parts = linear(f"qkv{i}", norm(f"attention_norm{i}", x)).chunk(3, dim=-1)
+        query, key, value = (part.contiguous() for part in parts)
         attention = (query @ key.mT / math.sqrt(x.shape[-1]) + future).softmax(dim=-1)
         mixed = drop(f"attention{i}", attention).to(dtype) @ value
         x = x + drop(f"mix{i}", linear(f"mix{i}", mixed))

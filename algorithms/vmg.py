@@ -120,7 +120,9 @@ def metric_losses(f: Tensor, change: Tensor, next_f: Tensor) -> tuple[Tensor, Te
     return (own + others).mean(dim=1), (change.square().sum(dim=2) - 1).relu().mean(dim=1)
 
 
-def merge(points: np.ndarray, threshold: float, most: float = math.inf) -> tuple[np.ndarray, ...]:
+def merge(
+    points: np.ndarray, threshold: float, most: float = math.inf
+) -> tuple[np.ndarray, np.ndarray]:
     """In order, each point joins the nearest vertex within the threshold, or founds one.
 
     Gives the founders and each point's vertex. It stops early once there are over `most`.
@@ -136,7 +138,7 @@ def merge(points: np.ndarray, threshold: float, most: float = math.inf) -> tuple
                 to_new = spatial.distance.cdist(chunk[i : i + 1], chunk[i:])[0]
                 nearer = i + np.flatnonzero(to_new < distance[i:])
                 distance[nearer], label[nearer] = to_new[nearer - i], len(founders) + len(new)
-                new.append(start + i)
+                new.append(start + int(i))
         labels[start : start + len(chunk)] = label
         founders, start = np.r_[founders, new].astype(int), start + len(chunk)
     return founders, labels
@@ -254,8 +256,10 @@ class VMG(nn.Module):
         if not points.isfinite().all():
             return {"points": points}
         wanted, exact = len(data.table) / args.per_vertex, points.double().numpy()
-        given = args.threshold and (args.threshold, *merge(exact, args.threshold))
-        threshold, founders, labels = given or pick_threshold(exact, wanted)
+        if threshold := args.threshold:
+            founders, labels = merge(exact, threshold)
+        else:
+            threshold, founders, labels = pick_threshold(exact, wanted)
         place = np.arange(len(data.table)) + np.cumsum(self.last) - self.last
         reward = (data.rewards + args.reward_shift) * args.reward_scale
         graph = Graph(labels[place], labels[place + 1], reward, args.graph_gamma)

@@ -261,11 +261,9 @@ def collect(args: Args) -> None:
     def reference(quality: str) -> float:
         return mean_return([e for i in range(16) for e in wave(Args(args.task), quality, i)])
 
-    if args.task in SCRIPTED.keys() - {
-        "water-heater"
-    }:  # on Pendulum 0 is acting at random, and 100 is the full torque
-        least = reference("random") if args.task == "pendulum" else 0.0
-        about |= {"ref_min_score": least, "ref_max_score": reference("best")}
+    if args.task in SCRIPTED and args.task != "water-heater":  # whose return is in euros
+        zero = reference("random") if args.task == "pendulum" else 0.0
+        about |= {"ref_min_score": zero, "ref_max_score": reference("best")}
     write(args.path, collected, about)
     data = osc.load_data(args.env, str(args.path))
     score = f", score {data.score(data.mean_return):.1f}" if data.reference else ""

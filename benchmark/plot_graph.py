@@ -41,7 +41,7 @@ def main(argv: list[str] | None = None) -> None:
     axes.add_collection(
         LineCollection(list(xy[saved["edges"]]), colors="0.8", linewidths=0.3, zorder=0)
     )
-    dots = axes.scatter(*xy.T, s=6, c=cost % len(xy))
+    dots = axes.scatter(xy[:, 0], xy[:, 1], s=6, c=cost % len(xy))
     axes.plot(*xy[path].T, "o-", color="crimson", markersize=3)
     axes.set_title(f"{len(xy):,} vertices, {len(saved['edges']):,} edges, and a planned path")
     axes.set(xlabel=f"observation {args.columns[0]}", ylabel=f"observation {args.columns[1]}")

@@ -6,7 +6,7 @@
 
     python benchmark/run.py --algorithms osc td3_bc --tasks hopper-medium --stand-in --steps 50_000
 
-The first word may name a suite: quick, grid, table1, table2, sweeps or ablation. Any flag not
+The first word may name a suite of suites.py, such as quick, methods or table1. Any flag not
 listed here goes to the scripts that have it. Run the same command again to go on after a break.
 """
 

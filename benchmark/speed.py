@@ -39,6 +39,15 @@ SCRIPTS = {  # {n} is the number of updates in each stage
     "SPOT": "spot --estimator-steps {n}",
     "TD3+BC": "td3_bc",
     "ReBRAC": "rebrac --batch-size 256",
+    "BC": "bc",
+    "IQL": "iql",
+    "CQL": "cql",
+    "BCQ": "bcq",
+    "BRAC": "brac --estimator-steps {n}",
+    "DT": "dt",
+    "BCOL": "bcol",
+    "VMG": "vmg",
+    "SPQR": "spqr",
 }
 SIZES = [  # rows, observations, actions, batch, seeds
     (10_000, 3, 1, 256, 1),
@@ -56,6 +65,7 @@ class Args:
     updates: int = 1_000  # in each stage of each timing
     rounds: int = 3  # for peers: each contender runs once a round, and the median counts
     rows: int = 1_000_000  # for peers and stages
+    methods: tuple[str, ...] = tuple(SCRIPTS)  # the scripts to time
     device: str = "cpu"  # for our scripts; the peers here always use one CPU thread
     d3rlpy: Path | None = None  # the Python of an environment that has d3rlpy
     peer_osc: tuple[str, ...] = ()  # NAME=COMMAND; given FILE UPDATES, it prints updates a second
@@ -106,8 +116,10 @@ def peers(args: Args, folder: Path) -> Table:
     rivals = {"OSC (paper)": {"plain PyTorch": [sys.executable, str(HERE / "plain.py")]}}
     rivals["OSC (paper)"] |= named(args.peer_osc)
     rivals["TD3+BC"] = named(args.peer_td3_bc)
-    if args.d3rlpy:
-        rivals["TD3+BC"]["d3rlpy"] = [str(args.d3rlpy), str(HERE / "peer_d3rlpy.py")]
+    for method in ("TD3+BC", "BC", "IQL", "CQL") if args.d3rlpy else ():
+        command = [str(args.d3rlpy), str(HERE / "peer_d3rlpy.py"), "--method", method]
+        rivals.setdefault(method, {})["d3rlpy"] = command
+    rivals = {method: commands for method, commands in rivals.items() if method in args.methods}
     rates: dict[tuple[str, str], list[float]] = {}
     for _ in range(args.rounds):
         for method, commands in rivals.items():
@@ -136,7 +148,7 @@ def stages(args: Args, folder: Path) -> Table:
     rows = [
         ["method", "first update", *(f"{name}/s" for name in loops), "evaluation", "checkpoint"]
     ]
-    for method in SCRIPTS:
+    for method in args.methods:
         flags = "--env", "halfcheetah-medium", "--device", args.device, "--eval-every", "1000000000"
         result = measure(method, data, args.updates, *flags, "--save-every", "1e9")
         seconds = result["seconds"]
@@ -152,7 +164,7 @@ def stages(args: Args, folder: Path) -> Table:
 
 
 def sizes(args: Args, folder: Path) -> Table:
-    methods = [method for method in SCRIPTS if "finetune" not in SCRIPTS[method]]
+    methods = [method for method in args.methods if "finetune" not in SCRIPTS[method]]
     rows = [["rows", "obs.", "batch", "seeds", *methods, "first update", "peak GB", "data GB"]]
     for count, observations, actions, batch, seeds in SIZES:
         data = random_data(folder, count, observations, actions)
@@ -171,6 +183,8 @@ def main(argv: list[str] | None = None) -> None:
     args = tyro.cli(Args, args=argv, description=__doc__)
     if min(args.updates, args.rounds, args.rows) < 1 or args.rows % 1_000:
         raise SystemExit("error: counts must be above 0, and --rows a multiple of 1,000")
+    if not set(args.methods) <= SCRIPTS.keys():
+        raise SystemExit(f"error: --methods are among {', '.join(SCRIPTS)}")
     with tempfile.TemporaryDirectory() as folder:
         table = {"peers": peers, "stages": stages, "sizes": sizes}[args.part](args, Path(folder))
     print(getattr(formats, args.format)(table))

@@ -22,28 +22,41 @@ class Suite:
 QUICK = "--steps 12_000 --eval-every 2_000 --eval-episodes 5"
 SHORT = "--steps 30_000 --eval-episodes 20"
 SMALL = "--steps 20_000 --width 64 --batch-size 64 --eval-every 10_000 --eval-episodes 50"
-METHODS = {  # every script but the estimator-based ones, and what it needs at that size
-    "bc": "bc",
-    "bc_top": "bc --top 0.1",
-    "dt": "dt --width 32 --context 5 --lr 1e-3 --warmup-steps 1_000",
-    "bcq": "bcq --estimator-width 64",
-    "brac_v": "brac --estimator-steps 3_000 --warmup-steps 2_000",
-    "brac_p": "brac --estimator-steps 3_000 --warmup-steps 2_000 --form policy",
-    "cql": "cql --actor-lr 3e-4",
-    "iql": "iql",
-    "td3_bc": "td3_bc",
-    "rebrac": "rebrac",
-    "bcol_sac": "bcol --budget 10",
-    "bcol_td3": "bcol --budget 10 --version td3",
-    "spqr_sac_n": "spqr --critics 6 --beta 0 1",
-    "spqr_td3_bc": "spqr --critics 6 --beta 0 1 --host td3_bc",
+METHODS = {  # each method, and what it needs at that size
+    "bc": f"bc {SMALL}",
+    "bc_top": f"bc {SMALL} --top 0.1",
+    "dt": f"dt {SMALL} --width 32 --context 5 --lr 1e-3 --warmup-steps 1_000",
+    "bcq": f"bcq {SMALL} --estimator-width 64",
+    "brac_v": f"brac {SMALL} --estimator-steps 3_000 --warmup-steps 2_000",
+    "brac_p": f"brac {SMALL} --estimator-steps 3_000 --warmup-steps 2_000 --form policy",
+    "cql": f"cql {SMALL} --actor-lr 3e-4",
+    "iql": f"iql {SMALL}",
+    "td3_bc": f"td3_bc {SMALL}",
+    "rebrac": f"rebrac {SMALL}",
+    "bcol_sac": f"bcol {SMALL} --budget 10",
+    "bcol_td3": f"bcol {SMALL} --budget 10 --version td3",
+    "spqr_sac_n": f"spqr {SMALL} --critics 6 --beta 0 1",
+    "spqr_td3_bc": f"spqr {SMALL} --critics 6 --beta 0 1 --host td3_bc",
+    "osc": f"osc {SMALL} --steps 15_000",
 }
+PAPER = {name: name for name in ("bc", "bcq", "dt", "td3_bc", "cql", "iql", "spot")}
 SUITES = {
-    "table1": Suite(
-        {"osc": "osc --recipe paper", "spot": "spot", "td3_bc": "td3_bc"}, GYM + MAZES, 10
-    ),
+    "table1": Suite(PAPER | {"osc": "osc --recipe paper"}, GYM + MAZES, 10),
     "table2": Suite(
-        {"osc": "osc_finetune --recipe paper", "spot": "spot --online-steps 1_000_000"}, MAZES, 8
+        {
+            "osc": "osc_finetune --recipe paper",
+            "spot": "spot --online-steps 1_000_000",
+            "iql": "iql --online-steps 1_000_000",
+            "cal_ql": "cql --calibrate --online-steps 1_000_000",
+        },
+        MAZES,
+        8,
+    ),
+    "others": Suite(  # the methods that the paper's tables leave out
+        {name: name for name in ("brac", "rebrac", "bcol", "vmg", "spqr")}
+        | {"bc_top": "bc --top 0.1"},
+        GYM + MAZES,
+        4,
     ),
     "sweeps": Suite(  # Fig. 4, around the preset λ = 0.4, α = 10, ε = 0.4
         {
@@ -73,14 +86,7 @@ SUITES = {
         3,
         stand_in=True,
     ),
-    "methods": Suite(
-        {
-            name: line.replace(" ", f" {SMALL} ", 1) if " " in line else f"{line} {SMALL}"
-            for name, line in METHODS.items()
-        },
-        ["pendulum"],
-        3,
-    ),
+    "methods": Suite(METHODS, ["pendulum"], 3),
     "grid": Suite({name: name for name in ("osc_finetune", "osc", "spot", "td3_bc")}, ["grid"], 5),
     "quick": Suite(
         {

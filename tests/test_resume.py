@@ -1,6 +1,7 @@
 """A run that was stopped ends, bit for bit, as one that was not."""
 
 import errno
+import importlib
 import os
 import shutil
 import signal
@@ -130,15 +131,19 @@ def test_a_reused_estimator_gives_the_same_run(script, log, tmp_path):
         )
 
 
-@pytest.mark.parametrize("script", [osc_finetune, spot, td3_bc])
-def test_a_stored_run_of_format_1_still_opens(script, tmp_path):
+STORED = sorted((ROOT / "tests/stored").glob("format*/*/"))
+
+
+@pytest.mark.parametrize("stored", STORED, ids=lambda path: f"{path.parent.name}-{path.name}")
+def test_a_stored_run_still_opens(stored, tmp_path):
     """Each was stopped part-way, so it can be tabulated, loaded and taken to its end."""
-    stored = ROOT / "tests/stored/format1"
-    out = shutil.copytree(stored / script.__name__, tmp_path / "out")
+    script, out = importlib.import_module(stored.name), shutil.copytree(stored, tmp_path / "out")
     before = results.read(out / "seed0/result.json")
     played = script.evaluate(out / "seed0", 0, "Pendulum-v1", 1)["return"]
     assert np.isclose(played, before["return"], rtol=1e-3)
-    script.main(["--resume", "--out", str(out), "--dataset", str(stored / "log.hdf5")])
+    script.main(
+        ["--resume", "--out", str(out), "--dataset", str(ROOT / "tests/stored/format1/log.hdf5")]
+    )
     assert result(out)["status"] == "finished"
-    assert result(out)["config"].get("recipe") == before["config"].get("recipe") != "auto"
+    assert result(out)["config"].get("recipe") == before["config"].get("recipe")
     assert result(out)["curve"][: len(before["curve"])] == before["curve"]

@@ -1,5 +1,7 @@
+import importlib
 import json
 import shlex
+from pathlib import Path
 
 import pytest
 from helpers import TINY, refusal
@@ -33,10 +35,12 @@ def test_a_crash_is_named_the_rest_go_on_and_a_rerun_does_only_what_is_left(tmp_
 
 def test_a_dry_run_lists_the_commands_and_writes_nothing(tmp_path, capsys):
     lines = commands(capsys, "table1", "--estimator-steps", "7", "--no-standardize", "--device=cpu")
-    assert len(lines) == 3 * 15 * 10
-    assert all(("--estimator-steps" in line) == ("td3_bc" not in line[1]) for line in lines)
+    assert len(lines) == 8 * 15 * 10
+    assert all(
+        ("--estimator-steps" in line) == (Path(line[1]).stem in ("osc", "spot")) for line in lines
+    )
     assert all("--no-standardize" in line and "--dataset" not in line for line in lines)
-    assert len(commands(capsys, "table1", "--slurm", "gpu", "--gpus", "1")) == 3 * 15
+    assert len(commands(capsys, "table1", "--slurm", "gpu", "--gpus", "1")) == 8 * 15
     assert not any(tmp_path.iterdir())
 
 
@@ -83,13 +87,21 @@ def test_jobs_run_through_submitit(tmp_path, monkeypatch):
 FIGURES = {"sweeps": "fig4_sweeps", "ablation": "fig5_ablation", "grid": "fig1_grid"}
 
 
+def in_this_process(jobs, slots, gpus):
+    for job in jobs:
+        importlib.import_module(Path(job.command[0]).stem).main(job.command[1:])
+        yield job, True
+
+
 @pytest.mark.parametrize("name", SUITES)
-def test_every_suite_runs_to_its_table_and_figure(name, tmp_path, capsys):
+def test_every_suite_runs_to_its_table_and_figure(name, tmp_path, capsys, monkeypatch):
     """On the suite's last task, at a tiny budget."""
+    if name not in ("auto", "grid"):
+        monkeypatch.setattr(launch, "locally", in_this_process)
     words = [name, "--tasks", SUITES[name].tasks[-1], "--num-seeds", "1", "--steps", "4"]
     words += ["--stand-in", "--rows", "500", "--width", "16", "--eval-episodes", "1"]
     words += ["--estimator-steps", "4"] + ["--online-steps", "4"] * (name in ("table2", "grid"))
-    run.main(words + ["--clone-steps", "4"] * (name == "quick"))
+    run.main(words + ["--clone-steps", "4"] * (name in ("quick", "auto", "methods")))
     assert "Last evaluation" in capsys.readouterr().out
     found = [json.loads(path.read_text()) for path in tmp_path.rglob("result.json")]
     assert len({result["config"]["out"] for result in found}) == len(SUITES[name].methods)

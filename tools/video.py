@@ -36,7 +36,8 @@ class Camera:
             raise osc.InputError(f"{name} could not be drawn: {error}. {hint}") from None
 
     def record(self, policy: Any, seed: int) -> None:
-        state, reward, frames, every = self.env.reset(seed=seed)[0], 0.0, [], 1
+        state, reward, every = self.env.reset(seed=seed)[0], 0.0, 1
+        frames: list[np.ndarray] = []
         if remembers := hasattr(policy, "reset"):
             policy.reset()
         for step in itertools.count():
