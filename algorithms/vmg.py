@@ -264,9 +264,10 @@ class VMG(nn.Module):
         reward = (data.rewards + args.reward_shift) * args.reward_scale
         graph = Graph(labels[place], labels[place + 1], reward, args.graph_gamma)
         hop, cost = graph.route(args.horizon)
-        reaching = float((cost < graph.size)[labels[place[np.roll(self.last, 1)]]].mean())
+        ranks = cost[labels[place[np.roll(self.last, 1)]]] // graph.size  # of each start's target
+        reaching = float((ranks <= graph.size / 100).mean())
         about = {"threshold": threshold, "vertices": graph.size, "edges": len(graph.tail)}
-        self.run.results[i]["graph"] = about | {"starts_that_reach_the_best": reaching}
+        self.run.results[i]["graph"] = about | {"starts_that_reach_the_top_percent": reaching}
         arrays = {
             "hop": hop,
             "cost": cost,

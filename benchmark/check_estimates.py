@@ -25,15 +25,25 @@ def main(argv: list[str] | None = None) -> None:
     estimates = evaluate.fit(found, args)[1]
     policies = [trained.script.load_policy(trained.folder) for trained in found]
     truths = [evaluate.returns(policy, str(args.env), args).mean() for policy in policies]
-    rows = [["policy", "true return", "estimate", "±", "in support"]]
+    rows = [["policy", "true return", "estimate", "±", "actions inside", "states inside"]]
     for trained, truth, e in zip(found, truths, estimates, strict=True):
-        figures = f"{truth:.4g}", f"{e.value:.4g}", f"{e.margin:.2g}", f"{e.inside:.1%}"
+        figures = (
+            f"{truth:.4g}",
+            f"{e.value:.4g}",
+            f"{e.margin:.2g}",
+            f"{e.inside:.0%}",
+            f"{e.familiar:.0%}",
+        )
         rows.append([str(trained.folder), *figures])
-    pairs = np.c_[truths, [e.value for e in estimates]]
-    trusted = pairs[[e.inside >= evaluate.TRUSTED for e in estimates]]
+    order = sorted(e.order() for e in estimates)
+    pairs, places = (
+        np.c_[truths, [e.value for e in estimates]],
+        [-order.index(e.order()) for e in estimates],
+    )
+    sets = {"the estimates": pairs, "the trusted ones": pairs[[e.trusted for e in estimates]]}
     notes = [
-        f"Spearman's correlation over {name} {len(x)} policies: {spearmanr(*x.T).statistic:.2f}"
-        for name, x in (("all", pairs), ("the trusted", trusted))
+        f"Spearman's correlation of {name} ({len(x)}): {spearmanr(*x.T).statistic:.2f}"
+        for name, x in (sets | {"evaluate.py's order": np.c_[truths, places]}).items()
         if len(x) > 2
     ]
     print(getattr(formats, args.format)(formats.Table("Estimates against the truth", rows, notes)))

@@ -95,6 +95,17 @@ def test_fitted_q_finds_known_values_and_an_action_outside_the_data(tmp_path):
     assert (inside.inside > 0.95, outside.inside < 0.05) == (True, True)
 
 
+def test_ordinary_actions_that_add_up_to_an_unseen_state_are_not_trusted(tmp_path):
+    """A level that the logs keep near 0. Adding 0.7 is a logged action, but takes it to 7."""
+    actions, level = np.random.default_rng(1).uniform(-1, 1, (6000, 1)), np.zeros((6000, 1))
+    for t in range(5999):
+        level[t + 1] = 0.9 * level[t] + actions[t]
+    log = arrays(6000, rewards=level[:, 0]) | {"observations": level, "actions": actions}
+    judge = fqe.Judge(osc.load_data(None, str(write(tmp_path / "a.hdf5", log))), 0, 0.8, 400)
+    idle, pushing = (judge.estimate(lambda x, a=a: np.full((len(x), 1), a)) for a in (0, 0.7))
+    assert (idle.trusted, pushing.trusted, pushing.inside > 0.9) == (True, False, True)
+
+
 def constant_run(out, data, action):
     saved = osc.load(path := train(bc, out, "--dataset", data) / "seed0/policy.pt")
     saved["layers"][-1] = [torch.zeros(1, 16), torch.tensor([action]).atanh()]

@@ -25,8 +25,6 @@ from benchmark import formats
 from benchmark.formats import Table
 from tools import common, fqe, video
 
-TRUSTED = 0.9  # the least share of actions inside the support for an estimate to count
-
 
 @dataclass
 class Args:
@@ -98,13 +96,14 @@ def fit(found: list[common.Trained], args: Args) -> tuple[fqe.Judge, list[fqe.Es
 def estimate(found: list[common.Trained], args: Args) -> Table:
     judge, fitted = fit(found, args)
     estimates = [(e, str(trained.folder)) for e, trained in zip(fitted, found, strict=True)]
-    estimates.sort(key=lambda entry: (entry[0].inside < TRUSTED, -entry[0].value))
-    rows = [["policy", "rank", "estimate", "95% interval", "in support", ""]]
+    estimates.sort(key=lambda entry: entry[0].order())
+    rows = [["policy", "rank", "estimate", "95% interval", "actions inside", "states inside", ""]]
     for rank, (e, name) in enumerate([*estimates, (judge.behaviour, "the logged behaviour")], 1):
-        far, span = e.inside < TRUSTED, f"{e.value - e.margin:.4g} to {e.value + e.margin:.4g}"
+        far, span = not e.trusted, f"{e.value - e.margin:.4g} to {e.value + e.margin:.4g}"
         place = "" if far or e is judge.behaviour else str(rank)
         remark = "too far from the data to trust" * far
-        rows.append([name, place, f"{e.value:.4g}", span, f"{e.inside:.1%}", remark])
+        states = "" if e.familiar is None else f"{e.familiar:.0%}"
+        rows.append([name, place, f"{e.value:.4g}", span, f"{e.inside:.0%}", states, remark])
     holdouts = {trained.result["config"]["holdout"] for trained in found}
     unseen = judge.episodic and len(holdouts) == 1 and 0 not in holdouts
     start = "the episodes' starts" if judge.episodic else "any logged state"
@@ -112,7 +111,8 @@ def estimate(found: list[common.Trained], args: Args) -> Table:
     notes = [
         f"These are estimates of the return from {start}, discounted by {args.gamma}.",
         "The interval covers the luck of the data and of the fit, but not the method's bias.",
-        f"The support is measured on data held out of its model{seen}.",
+        f"Actions are checked on data held out of the support's model{seen}.",
+        "States are those that a model of the logs expects the policy to lead to.",
     ]
     return Table(f"Fitted Q evaluation on {judge.data.name}", rows, notes)
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from tqdm import trange
 
-from tools import support
+from tools import drift, support
 
 MEMBERS, T_95 = 4, 3.182  # critics, and Student's t for their 3 degrees of freedom
 MAX_ROWS = 500_000  # a longer log is thinned to about so many rows
@@ -22,6 +22,17 @@ class Estimate:
     value: float  # the discounted return from the logged starts
     margin: float  # half of its 95% interval
     inside: float  # the share of the policy's actions inside the support
+    familiar: float | None = None  # the share of its imagined states that are like the data's
+
+    @property
+    def trusted(self) -> bool:
+        return self.inside >= 0.9 and (self.familiar is None or self.familiar >= 0.9)
+
+    def order(self) -> tuple[bool, float]:
+        """Trusted estimates come first, by value; then the others, nearest the data first."""
+        return not self.trusted, -(
+            self.value if self.trusted else min(self.inside, self.familiar or 0)
+        )
 
 
 def thinned(data: osc.Data) -> osc.Data:
@@ -75,6 +86,8 @@ class Judge:
             )
         self.states, self.actions = support.reference_rows(data, holdout, 2_000)
         self.support = support.Support(run, model, self.states, self.actions)
+        held = data.held_out(holdout) if data.held_out(holdout).any() else data.held_out(2)
+        self.drift = drift.Drift(self.run, self.steps, np.flatnonzero(~held), np.flatnonzero(held))
 
     def inside(self, actions: np.ndarray | Tensor) -> float:
         return float((self.support.quantiles(self.states, actions) <= 0.99).mean())
@@ -123,4 +136,5 @@ class Judge:
         value = self.fit(
             copy.deepcopy(self.critic), first, units(data.table[:, part.stop + 1 : -1])
         )
-        return Estimate(*value, self.inside(policy(self.states.numpy())))
+        inside = self.inside(policy(self.states.numpy()))
+        return Estimate(*value, inside, self.drift.familiar(units, self.starts))
