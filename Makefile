@@ -7,7 +7,7 @@ DEMO_DATA := data/stand-in-own_pendulum.hdf5
 
 demo: $(DEMO_DATA) .venv/requirements.done
 	$(BIN)/python algorithms/osc.py --env Pendulum-v1 --dataset $(DEMO_DATA) --seed $(SEED) \
-		--estimator-steps 3_000 --steps 15_000 --eval-every 2_500 --eval-episodes 50
+		--estimator-steps 2_000 --clone-steps 3_000 --steps 3_000 --eval-every 1_000 --eval-episodes 50
 
 setup: .venv/requirements.done
 

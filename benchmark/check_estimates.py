@@ -35,15 +35,11 @@ def main(argv: list[str] | None = None) -> None:
             f"{e.familiar:.0%}",
         )
         rows.append([str(trained.folder), *figures])
-    order = sorted(e.order() for e in estimates)
-    pairs, places = (
-        np.c_[truths, [e.value for e in estimates]],
-        [-order.index(e.order()) for e in estimates],
-    )
-    sets = {"the estimates": pairs, "the trusted ones": pairs[[e.trusted for e in estimates]]}
+    pairs = np.c_[truths, [e.value for e in estimates]]
+    sets = {"all the estimates": pairs, "the trusted ones": pairs[[e.trusted for e in estimates]]}
     notes = [
         f"Spearman's correlation of {name} ({len(x)}): {spearmanr(*x.T).statistic:.2f}"
-        for name, x in (sets | {"evaluate.py's order": np.c_[truths, places]}).items()
+        for name, x in sets.items()
         if len(x) > 2
     ]
     print(getattr(formats, args.format)(formats.Table("Estimates against the truth", rows, notes)))

@@ -145,8 +145,12 @@ def show(
         format: csv has a line for each cell; the others are for reading.
         published: add the OSC paper's scores, beside runs on the real D4RL files only.
     """
-    found, problems = results.read_all(folders or [results.COMMITTED], curves=False)
-    groups = results.groups(found)
+    groups, problems = [], []
+    for experiment in [folders] if folders else [[x] for x in sorted(results.COMMITTED.iterdir())]:
+        found, unread = results.read_all(experiment, curves=False)
+        prefix = "" if folders else f"{experiment[0].name}: "
+        groups += [Group(prefix + group.title, group.cells) for group in results.groups(found)]
+        problems += unread
     if format == "csv":
         print(formats.comma_separated(records(groups)))
     elif groups:

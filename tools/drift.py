@@ -35,7 +35,8 @@ class Drift:
         rng = np.random.default_rng(0)
         rows = [torch.from_numpy(rng.permutation(x)[:NEIGHBOURS]) for x in (trained, unseen)]
         self.known, others = (run.batch(x).state for x in rows)
-        self.edge = self.distance(others).quantile(0.99)
+        # Dense logs have neighbours nearer than the model's own error, hence the floor.
+        self.edge = self.distance(others).quantile(0.99).clamp(min=0.25)
 
     def predict(self, state: Tensor, action: Tensor) -> tuple[Tensor, Tensor]:
         """The change of state, in units of its usual size, and the logit of going on."""

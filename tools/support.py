@@ -29,8 +29,8 @@ class FixedDraws:
 
     def __init__(self, levels: int, actions: int) -> None:
         z = torch.randn(DRAWS // 2, actions, generator=torch.Generator().manual_seed(0))
-        z = torch.cat([z, -z]) / z.square().mean(dim=0).sqrt()
-        self.t, self.z = torch.arange(levels).repeat_interleave(DRAWS), z.repeat(levels, 1)
+        z = torch.cat([0 * z[:1], z, -z]) / z.square().mean(dim=0).sqrt()  # the first is no noise
+        self.t, self.z = torch.arange(levels).repeat_interleave(len(z)), z.repeat(levels, 1)
         self.rows: Any = 1
 
     def integers(self, name: str, high: int) -> Tensor:
@@ -43,8 +43,9 @@ class FixedDraws:
 class Support(nn.Module):
     """From raw observations and actions, [batch, ...], to the quantile of their F in the data.
 
-    F is the denoising error of Eq. 8, noise included. At z = 0, as `auto` trains with, it would
-    also be small on the very ridge between two modes.
+    F is the denoising error of Eq. 8 at z = 0, as `auto` trains with; with noise it would peak
+    in the middle of broad data. But it is small on the ridge between two modes. There, noise makes
+    the model worse than guessing 0, an error of 1, so that excess counts wherever it is larger.
     """
 
     def __init__(self, run: osc.Run, estimator: Any, observations: Tensor, actions: Tensor) -> None:
@@ -64,7 +65,10 @@ class Support(nn.Module):
         )
         self.draws.rows = row.shape[0]
         state, unit = row[:, None].expand(-1, count, -1).flatten(0, 1)[None].split(self.sizes, 2)
-        return self.estimator.loss(state, unit, self.draws).view(-1, count).mean(dim=1)
+        error = self.estimator.loss(state, unit, self.draws).view(
+            -1, count // (DRAWS + 1), DRAWS + 1
+        )
+        return error[..., 0].maximum(error[..., 1:].mean(dim=2) - 1).mean(dim=1)
 
     def forward(self, observation: Tensor, action: Tensor) -> Tensor:
         f = self.f(observation, action).nan_to_num(1e30, 1e30)[:, None]
