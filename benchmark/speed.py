@@ -34,6 +34,7 @@ from benchmark.formats import Table
 HERE = Path(__file__).parent
 SCRIPTS = {  # {n} is the number of updates in each stage
     "OSC (paper)": "osc --recipe paper --estimator-steps {n}",
+    "OSC (calibrated)": "osc --recipe calibrated --estimator-steps {n} --clone-steps {n}",
     "OSC (auto)": "osc --estimator-steps {n} --clone-steps {n}",
     "OSC fine-tuned": "osc_finetune --estimator-steps {n} --clone-steps {n} --online-steps {n}",
     "SPOT": "spot --estimator-steps {n}",
