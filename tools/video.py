@@ -37,7 +37,7 @@ class Camera:
 
     def record(self, policy: Any, seed: int) -> None:
         state, reward, every = self.env.reset(seed=seed)[0], 0.0, 1
-        frames: list[np.ndarray] = []
+        frames: list[Any] = []
         if remembers := hasattr(policy, "reset"):
             policy.reset()
         for step in itertools.count():
