@@ -1506,7 +1506,8 @@ class Explorer:
 
     def batch(self, index: Tensor) -> Batch:
         """Each run's rows, counting the offline ones and then its own steps."""
-        online = self.offline + (index - self.offline) * len(self.run) + self.index[:, None]
+        step = (index - self.offline).clamp(max=self.run.args.online_steps - 1)  # for rehearsals
+        online = self.offline + step * len(self.run) + self.index[:, None]
         return self.run.batch(torch.where(index < self.offline, index, online))
 
 
