@@ -27,6 +27,7 @@ each vertex's next hop is found once, so acting needs no search. Value iteration
 from __future__ import annotations
 
 import copy
+import ctypes
 import difflib
 import functools
 import hashlib
@@ -38,6 +39,7 @@ import json
 import math
 import multiprocessing
 import os
+import platform
 import re
 import shlex
 import signal
@@ -572,7 +574,9 @@ def prepare_machine(args: Args) -> tuple[torch.device, str]:
         torch.backends.cuda.matmul.fp32_precision = "ieee" if precision == "fp32" else "tf32"
         return torch.device(name), precision
     require(args.precision != "tf32", "--precision tf32 needs a GPU")
-    torch.empty(30 << 20, dtype=torch.uint8)  # once it has freed this, glibc stops trimming
+    if platform.libc_ver()[0] == "glibc":  # else it gives back, and refaults, each update's memory
+        ctypes.CDLL(None).mallopt(-1, 1 << 30)  # M_TRIM_THRESHOLD
+        ctypes.CDLL(None).mallopt(-3, 32 << 20)  # M_MMAP_THRESHOLD
     # Allowing bf16 sends fp32 products to oneDNN, which on AMD is twice as fast as the default.
     # Keep that route only where it still computes in full precision.
     matmul = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
