@@ -466,9 +466,8 @@ class Draws:
         return self.steps[self.slot]
 
     def normal(self, name: str, *shape: int) -> Tensor:
-        return self.table(name, Tensor.normal_, *self.shape, *shape, dtype=torch.float)[
-            :, self.slot
-        ]
+        table = self.table(name, Tensor.normal_, *self.shape, *shape, dtype=torch.float32)
+        return table[:, self.slot]
 
     def integers(self, name: str, high: Tensor | int, *shape: int) -> Tensor:
         table = self.table(name, Tensor.random_, *self.shape, *shape, dtype=torch.int64)
@@ -1348,28 +1347,6 @@ class Run(Folder):
         sizes = [self.state_dim, self.action_dim, 1, self.state_dim, 1]
         state, action, reward, next_state, alive = rows.split(sizes, dim=-1)
         return Batch(state, action, reward[..., 0], next_state, alive[..., 0], index)
-
-    def following(self, batch: Batch) -> tuple[Batch, Tensor]:
-        """The rows after a batch's, and whether each starts in the state where that one ended."""
-        stride = torch.where(
-            batch.row < len(self.data.table), 1, len(self)
-        )  # online rows alternate
-        then = self.batch((batch.row + stride).clamp(max=len(self.table) - 1))
-        joined = (then.state == batch.next_state).all(dim=-1) & (then.row == batch.row + stride)
-        return then, joined & (batch.alive > 0)
-
-    def look_ahead(self, batch: Batch, steps: int, gamma: Tensor) -> Batch:
-        """Stretch each transition over so many steps of its episode. `alive` takes the discount."""
-        for _ in range(steps - 1):
-            then, joined = self.following(batch)
-            discount = gamma * batch.alive
-            batch = batch._replace(
-                reward=torch.where(joined, batch.reward + discount * then.reward, batch.reward),
-                next_state=torch.where(joined[..., None], then.next_state, batch.next_state),
-                alive=torch.where(joined, discount * then.alive, batch.alive),
-                row=torch.where(joined, then.row, batch.row),
-            )
-        return batch
 
     def sample(self, draws: Draws) -> Batch:
         return self.batch(draws.integers("rows", len(self.data.table)))

@@ -23,6 +23,11 @@ and dropout stays on in the target actor. `--recipe auto` is ours, with one sett
 F that can tell modes apart, a start on the data's better actions, and critics that learn sooner.
 `--recipe calibrated` lies between them: the paper's F, with ε taken from the data. A recipe
 replaces some of the defaults below, and a run prints the settings that it ends up with.
+
+To read the paper off the code: `osc_loss` is Eq. 9, `Diffusion` Eq. 8 and `TD3` Eq. 1, and
+`OSC.stages` puts them in order. Tensors are [run, batch, ...], as several seeds train at once.
+From below the divider they use `MLP` and `Adam`, which hold a network for each run, `Draws`, an
+update's random numbers, and `Run`, which samples batches, evaluates and saves.
 """
 
 # >>> imports
@@ -248,45 +253,6 @@ class Boundary(nn.Module):
 # <<< diffusion
 
 
-# >>> denoiser
-class Denoiser(nn.Module):
-    """The diffusion model of `auto`. The paper's least noise, σ = 0.49, blurs modes into one."""
-
-    def __init__(self, run: Run) -> None:
-        super().__init__()
-        sizes = [run.action_dim + 3 + run.state_dim, *[run.args.width] * 3, run.action_dim]
-        self.z_phi = MLP(run, "z_phi", sizes, nn.functional.silu)
-        self.sigma = torch.tensor([[0.05], [0.1], [0.2]], device=run.device)
-        self.one_hot = torch.eye(3, device=run.device)
-        self.edge = nn.Buffer(torch.ones(len(run), 3, device=run.device))
-
-    def error(self, state: Tensor, action: Tensor, t: Tensor, z: Tensor | float = 0.0) -> Tensor:
-        """Eq. 8 for the noise z at level t, [run, batch]."""
-        noisy_action = 3 * (action + self.sigma[t] * z)  # about as wide as the states
-        guess = self.z_phi(torch.cat([noisy_action, self.one_hot[t], state], dim=-1))
-        return (z - guess).square().mean(dim=-1)
-
-    def loss(self, state: Tensor, action: Tensor, draws: Draws) -> Tensor:
-        t, z = draws.integers("t", 3), draws.normal("z", action.shape[-1])
-        return self.error(state, action, t, z)
-
-    def forward(self, state: Tensor, action: Tensor, draws: Draws) -> Tensor:
-        """F(a|s) at z = 0: the noise seen in a clean action. It is 0 at any mode, however rare."""
-        t = draws.integers("t", 3)
-        return self.error(state, action, t) / self.edge.gather(1, t)
-
-    @torch.no_grad()
-    def calibrate(self, run: Run) -> None:
-        """Scale each level so that the data's edge lies at F = 1."""
-        batch = run.sample(Draws(run, "edge", batch_size=10_000))
-        for t in range(3):
-            f = self.error(batch.state, batch.action, torch.full_like(batch.row, t))
-            self.edge[:, t] = f.quantile(run.args.quantile, dim=1)
-
-
-# <<< denoiser
-
-
 # >>> td3
 def relative_value(q: Tensor) -> Tensor:
     """Mean Q over mean |Q|, [run], so that a penalty's weight does not depend on Q's size."""
@@ -339,7 +305,7 @@ class TD3(nn.Module):
 
     def update(self, batch: Batch, draws: Draws) -> Metrics:
         args = self.args
-        critic_loss = self.critic_loss(self.run.look_ahead(batch, args.n_step, self.gamma), draws)
+        critic_loss = self.critic_loss(look_ahead(self.run, batch, args.n_step, self.gamma), draws)
         self.critic_adam.minimize(critic_loss)
         if draws.slot % 2 == 0:  # the actor and the targets move on every second update
             return {"critic_loss": critic_loss}
@@ -402,6 +368,46 @@ class OSC(TD3):
         ]
 
 
+# <<< osc-agent
+
+
+# >>> auto
+# The paper ends above. These two classes are `--recipe auto`.
+class Denoiser(nn.Module):
+    """The diffusion model of `auto`. The paper's least noise, σ = 0.49, blurs modes into one."""
+
+    def __init__(self, run: Run) -> None:
+        super().__init__()
+        sizes = [run.action_dim + 3 + run.state_dim, *[run.args.width] * 3, run.action_dim]
+        self.z_phi = MLP(run, "z_phi", sizes, nn.functional.silu)
+        self.sigma = torch.tensor([[0.05], [0.1], [0.2]], device=run.device)
+        self.one_hot = torch.eye(3, device=run.device)
+        self.edge = nn.Buffer(torch.ones(len(run), 3, device=run.device))
+
+    def error(self, state: Tensor, action: Tensor, t: Tensor, z: Tensor | float = 0.0) -> Tensor:
+        """Eq. 8 for the noise z at level t, [run, batch]."""
+        noisy_action = 3 * (action + self.sigma[t] * z)  # about as wide as the states
+        guess = self.z_phi(torch.cat([noisy_action, self.one_hot[t], state], dim=-1))
+        return (z - guess).square().mean(dim=-1)
+
+    def loss(self, state: Tensor, action: Tensor, draws: Draws) -> Tensor:
+        t, z = draws.integers("t", 3), draws.normal("z", action.shape[-1])
+        return self.error(state, action, t, z)
+
+    def forward(self, state: Tensor, action: Tensor, draws: Draws) -> Tensor:
+        """F(a|s) at z = 0: the noise seen in a clean action. It is 0 at any mode, however rare."""
+        t = draws.integers("t", 3)
+        return self.error(state, action, t) / self.edge.gather(1, t)
+
+    @torch.no_grad()
+    def calibrate(self, run: Run) -> None:
+        """Scale each level so that the data's edge lies at F = 1."""
+        batch = run.sample(Draws(run, "edge", batch_size=10_000))
+        for t in range(3):
+            f = self.error(batch.state, batch.action, torch.full_like(batch.row, t))
+            self.edge[:, t] = f.quantile(run.args.quantile, dim=1)
+
+
 class AutoOSC(OSC):
     """`--recipe auto`: the same loss, with another F, another unit for Q and another start."""
 
@@ -422,7 +428,7 @@ class AutoOSC(OSC):
 
         A gradient can't cross from one mode to another, so the actor has to start near the best.
         """
-        batch = self.run.look_ahead(batch, self.args.n_step, self.gamma)
+        batch = look_ahead(self.run, batch, self.args.n_step, self.gamma)
         q = q_values(self.critic_target, batch.state, batch.action, 2).mean(dim=0)
         advantage = q - self.v(batch.state)[..., 0]
         self.v_adam.minimize((torch.where(advantage > 0, 0.7, 0.3) * advantage**2).mean(dim=1))
@@ -445,7 +451,7 @@ class AutoOSC(OSC):
         super().calibrate()
 
 
-# <<< osc-agent
+# <<< auto
 
 
 def train(args: Args, data: Data) -> None:
@@ -467,10 +473,7 @@ def train_grid(args: Args) -> None:
     grid.report(panels)
 
 
-def preset(args: Args, data: Data) -> Settings:
-    return recipe(args, data)
-
-
+preset = recipe
 GRID_PRESET: Settings = {"steps": 3_000, "lam": (3.0, 0.3, 1.5, 10.0)}
 
 
@@ -624,9 +627,8 @@ class Draws:
         return self.steps[self.slot]
 
     def normal(self, name: str, *shape: int) -> Tensor:
-        return self.table(name, Tensor.normal_, *self.shape, *shape, dtype=torch.float)[
-            :, self.slot
-        ]
+        table = self.table(name, Tensor.normal_, *self.shape, *shape, dtype=torch.float32)
+        return table[:, self.slot]
 
     def integers(self, name: str, high: Tensor | int, *shape: int) -> Tensor:
         table = self.table(name, Tensor.random_, *self.shape, *shape, dtype=torch.int64)
@@ -1493,28 +1495,6 @@ class Run(Folder):
         state, action, reward, next_state, alive = rows.split(sizes, dim=-1)
         return Batch(state, action, reward[..., 0], next_state, alive[..., 0], index)
 
-    def following(self, batch: Batch) -> tuple[Batch, Tensor]:
-        """The rows after a batch's, and whether each starts in the state where that one ended."""
-        stride = torch.where(
-            batch.row < len(self.data.table), 1, len(self)
-        )  # online rows alternate
-        then = self.batch((batch.row + stride).clamp(max=len(self.table) - 1))
-        joined = (then.state == batch.next_state).all(dim=-1) & (then.row == batch.row + stride)
-        return then, joined & (batch.alive > 0)
-
-    def look_ahead(self, batch: Batch, steps: int, gamma: Tensor) -> Batch:
-        """Stretch each transition over so many steps of its episode. `alive` takes the discount."""
-        for _ in range(steps - 1):
-            then, joined = self.following(batch)
-            discount = gamma * batch.alive
-            batch = batch._replace(
-                reward=torch.where(joined, batch.reward + discount * then.reward, batch.reward),
-                next_state=torch.where(joined[..., None], then.next_state, batch.next_state),
-                alive=torch.where(joined, discount * then.alive, batch.alive),
-                row=torch.where(joined, then.row, batch.row),
-            )
-        return batch
-
     def sample(self, draws: Draws) -> Batch:
         return self.batch(draws.integers("rows", len(self.data.table)))
 
@@ -1726,6 +1706,32 @@ class Run(Folder):
 
 
 # <<< run
+
+
+# >>> look-ahead
+def following(run: Run, batch: Batch) -> tuple[Batch, Tensor]:
+    """The rows after a batch's, and whether each starts in the state where that one ended."""
+    stride = torch.where(batch.row < len(run.data.table), 1, len(run))  # online rows alternate
+    then = run.batch((batch.row + stride).clamp(max=len(run.table) - 1))
+    joined = (then.state == batch.next_state).all(dim=-1) & (then.row == batch.row + stride)
+    return then, joined & (batch.alive > 0)
+
+
+def look_ahead(run: Run, batch: Batch, steps: int, gamma: Tensor) -> Batch:
+    """Stretch each transition over so many steps of its episode. `alive` takes the discount."""
+    for _ in range(steps - 1):
+        then, joined = following(run, batch)
+        discount = gamma * batch.alive
+        batch = batch._replace(
+            reward=torch.where(joined, batch.reward + discount * then.reward, batch.reward),
+            next_state=torch.where(joined[..., None], then.next_state, batch.next_state),
+            alive=torch.where(joined, discount * then.alive, batch.alive),
+            row=torch.where(joined, then.row, batch.row),
+        )
+    return batch
+
+
+# <<< look-ahead
 
 
 # >>> reuse

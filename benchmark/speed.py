@@ -6,13 +6,20 @@
 
     python benchmark/speed.py sizes
 
-`peers` compares updates a second side by side, `stages` shows where a command's time goes, and
-`sizes` varies the data, the batch and the number of seeds. The data is random.
+    python benchmark/speed.py seeds --device cuda
+
+`peers` compares updates a second side by side, `stages` shows where a command's time goes, `sizes`
+varies the data and the batch, and `seeds` times stacks of 1 and 10 seeds. The data is random.
 """
 
+import contextlib
+import importlib
+import io
+import itertools
 import json
 import os
 import shlex
+import shutil
 import statistics
 import subprocess
 import sys
@@ -22,7 +29,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-sys.path[:0] = [str(Path(__file__).parents[1])]
+sys.path[:0] = [str(ROOT := Path(__file__).parents[1]), str(ROOT / "algorithms")]
 
 import h5py
 import numpy as np
@@ -50,6 +57,7 @@ SCRIPTS = {  # {n} is the number of updates in each stage
     "VMG": "vmg",
     "SPQR": "spqr",
 }
+LOOPS = ["estimator", "cloning", "policy", "online"]
 SIZES = [  # rows, observations, actions, batch, seeds
     (10_000, 3, 1, 256, 1),
     (1_000_000, 17, 6, 256, 1),
@@ -62,12 +70,12 @@ SIZES = [  # rows, observations, actions, batch, seeds
 
 @dataclass
 class Args:
-    part: tyro.conf.Positional[Literal["peers", "stages", "sizes"]]
+    part: tyro.conf.Positional[Literal["peers", "stages", "sizes", "seeds"]]
     updates: int = 1_000  # in each stage of each timing
     rounds: int = 3  # for peers: each contender runs once a round, and the median counts
-    rows: int = 1_000_000  # for peers and stages
+    rows: int = 1_000_000  # for all but sizes
     methods: tuple[str, ...] = tuple(SCRIPTS)  # the scripts to time
-    device: str = "cpu"  # for our scripts; the peers here always use one CPU thread
+    device: str = "cpu"  # for our scripts; plain PyTorch and d3rlpy are timed only on a CPU
     d3rlpy: Path | None = None  # the Python of an environment that has d3rlpy
     peer_osc: tuple[str, ...] = ()  # NAME=COMMAND; given FILE UPDATES, it prints updates a second
     peer_td3_bc: tuple[str, ...] = ()  # the same, for other implementations of TD3+BC
@@ -90,11 +98,21 @@ def random_data(folder: Path, rows: int, observations: int, actions: int) -> Pat
     return path
 
 
+def words(method: str, data: Path, updates: int) -> list[str]:
+    """The script's name, and then its flags."""
+    return [*f"{SCRIPTS[method]} --steps {{n}}".format(n=updates).split(), "--dataset", str(data)]
+
+
+def loop_rates(result: dict[str, Any], updates: int) -> list[str]:
+    seconds = result["seconds"]
+    return [f"{updates / seconds[name]:.0f}" if name in seconds else "–" for name in LOOPS]
+
+
 def measure(method: str, data: Path, updates: int, *flags: str) -> dict[str, Any]:
     """A run's result, with its whole time, the time to its first update, and its peak memory."""
-    script, *own = f"{SCRIPTS[method]} --steps {{n}}".format(n=updates).split()
+    script, *own = words(method, data, updates)
     with tempfile.TemporaryDirectory() as out, tempfile.TemporaryFile("w+") as errors:
-        command = [sys.executable, machine.script(script), *own, "--dataset", str(data), *flags]
+        command = [sys.executable, machine.script(script), *own, *flags]
         start, ready = time.perf_counter(), 0.0
         process = subprocess.Popen([*command, "--out", out], stdout=subprocess.PIPE, stderr=errors)
         for line in process.stdout or ():
@@ -114,10 +132,10 @@ def peers(args: Args, folder: Path) -> Table:
     def named(peers: tuple[str, ...]) -> dict[str, list[str]]:
         return {peer.partition("=")[0]: shlex.split(peer.partition("=")[2]) for peer in peers}
 
-    rivals = {"OSC (paper)": {"plain PyTorch": [sys.executable, str(HERE / "plain.py")]}}
-    rivals["OSC (paper)"] |= named(args.peer_osc)
-    rivals["TD3+BC"] = named(args.peer_td3_bc)
-    for method in ("TD3+BC", "BC", "IQL", "CQL") if args.d3rlpy else ():
+    rivals = {"OSC (paper)": named(args.peer_osc), "TD3+BC": named(args.peer_td3_bc)}
+    if on_cpu := args.device == "cpu":
+        rivals["OSC (paper)"]["plain PyTorch"] = [sys.executable, str(HERE / "plain.py")]
+    for method in ("TD3+BC", "BC", "IQL", "CQL") if args.d3rlpy and on_cpu else ():
         command = [str(args.d3rlpy), str(HERE / "peer_d3rlpy.py"), "--method", method]
         rivals.setdefault(method, {})["d3rlpy"] = command
     rivals = {method: commands for method, commands in rivals.items() if method in args.methods}
@@ -142,20 +160,12 @@ def peers(args: Args, folder: Path) -> Table:
 
 
 def stages(args: Args, folder: Path) -> Table:
-    data, loops = (
-        random_data(folder, args.rows, 17, 6),
-        ["estimator", "cloning", "policy", "online"],
-    )
-    rows = [
-        ["method", "first update", *(f"{name}/s" for name in loops), "evaluation", "checkpoint"]
-    ]
+    data, loops = random_data(folder, args.rows, 17, 6), [f"{name}/s" for name in LOOPS]
+    rows = [["method", "first update", *loops, "evaluation", "checkpoint"]]
     for method in args.methods:
         flags = "--env", "halfcheetah-medium", "--device", args.device, "--eval-every", "1000000000"
         result = measure(method, data, args.updates, *flags, "--save-every", "1e9")
-        seconds = result["seconds"]
-        rates = [
-            f"{args.updates / seconds[name]:.0f}" if name in seconds else "–" for name in loops
-        ]
+        seconds, rates = result["seconds"], loop_rates(result, args.updates)
         evaluation = seconds["evaluation"] / len(result["curve"])
         costs = f"{evaluation:.2f} s", f"{seconds['checkpoint']:.2f} s"
         rows.append([method, f"{result['ready']:.1f} s", *rates, *costs])
@@ -180,6 +190,23 @@ def sizes(args: Args, folder: Path) -> Table:
     return Table("Updates a second of each seed", rows, ["Time and memory are the worst method's."])
 
 
+def seeds(args: Args, folder: Path) -> Table:
+    """All in this process, since starting a GPU takes longer than timing it."""
+    walker, ant = random_data(folder, args.rows, 17, 6), random_data(folder, args.rows, 29, 8)
+    rows = [["method", "seeds", *(f"{name}/s" for name in LOOPS)]]
+    for method, count in itertools.product(args.methods, ("1", "10")):
+        online = "--online-steps" in SCRIPTS[method]
+        script, *flags = words(method, ant if online else walker, args.updates)
+        flags += "--env antmaze-umaze --eval-episodes 1 --eval-workers 0".split() * online
+        flags += ["--num-seeds", count, "--device", args.device, "--out", str(folder / "run")]
+        with contextlib.redirect_stdout(io.StringIO()):
+            importlib.import_module(script).main(flags)
+        result = json.loads((folder / "run/seed0/result.json").read_text())
+        rows.append([method, count, *loop_rates(result, args.updates)])
+        shutil.rmtree(folder / "run")
+    return Table("Updates a second of each seed", rows, ["Fine-tuning is in the ant's U-maze."])
+
+
 def main(argv: list[str] | None = None) -> None:
     args = tyro.cli(Args, args=argv, description=__doc__)
     if min(args.updates, args.rounds, args.rows) < 1 or args.rows % 1_000:
@@ -187,7 +214,8 @@ def main(argv: list[str] | None = None) -> None:
     if not set(args.methods) <= SCRIPTS.keys():
         raise SystemExit(f"error: --methods are among {', '.join(SCRIPTS)}")
     with tempfile.TemporaryDirectory() as folder:
-        table = {"peers": peers, "stages": stages, "sizes": sizes}[args.part](args, Path(folder))
+        part = {"peers": peers, "stages": stages, "sizes": sizes, "seeds": seeds}[args.part]
+        table = part(args, Path(folder))
     print(getattr(formats, args.format)(table))
 
 

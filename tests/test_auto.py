@@ -29,7 +29,7 @@ def test_a_look_ahead_sums_its_own_episodes_rewards(tmp_path, episodes, steps):
     log = arrays(len(rows), rewards=state, terminals=terminals, timeouts=timeouts)
     data = write(tmp_path / "a.hdf5", log | {"observations": state, "next_observations": after})
     run = prepare(osc, "--dataset", data, "--no-standardize", "--reward-scale", 1)
-    batch = run.look_ahead(run.batch(torch.arange(len(rows))[None]), steps, torch.tensor(0.5))
+    batch = osc.look_ahead(run, run.batch(torch.arange(len(rows))[None]), steps, torch.tensor(0.5))
     found = torch.stack([batch.reward[0], batch.next_state[0, :, 0], batch.alive[0]], dim=1)
     assert found.tolist() == expected
 
@@ -37,7 +37,7 @@ def test_a_look_ahead_sums_its_own_episodes_rewards(tmp_path, episodes, steps):
 def test_shuffled_transitions_are_never_joined(tmp_path):
     log = arrays(next_observations=np.random.default_rng(1).normal(size=(200, 3)))
     run = prepare(osc, "--dataset", write(tmp_path / "a.hdf5", log))
-    assert not run.following(run.batch(torch.arange(200)[None]))[1].any()
+    assert not osc.following(run, run.batch(torch.arange(200)[None]))[1].any()
 
 
 @pytest.mark.parametrize("unit", [1e-3, 1e4])

@@ -66,7 +66,7 @@ def test_an_online_step_is_joined_to_its_own_runs_next_one_once_that_is_made(pen
     for step in range(3):
         explorer.act(step)
     rows = 190 + torch.tensor([[0, 2, 4], [1, 3, 5]])
-    batch = run.look_ahead(run.batch(rows), 2, torch.tensor(0.5))
+    batch = osc_finetune.look_ahead(run, run.batch(rows), 2, torch.tensor(0.5))
     assert (batch.row - 190).tolist() == [[2, 4, 4], [3, 5, 5]]
     assert batch.reward.isfinite().all()
 

@@ -2,9 +2,10 @@
 
 import re
 
+import osc
 import pytest
 import torch
-from helpers import checkpoint, every_script, offline_scripts, train
+from helpers import checkpoint, every_script, result, same_weights, train
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -45,10 +46,26 @@ def test_every_update_could_be_replayed_as_a_graph(script, pendulum, monkeypatch
     assert checked[-1] == ("online" if online else "policy")
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@offline_scripts
-def test_cuda_graphs_match_eager_updates(script, log, tmp_path, monkeypatch):
-    flags = "--dataset", log, "--device", "cuda", "--precision", "fp32", "--steps", 120
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+@needs_gpu
+@every_script
+def test_cuda_graphs_match_eager_updates(script, pendulum, tmp_path, monkeypatch):
+    flags = [*pendulum, "--device", "cuda", "--eval-workers", 0, "--num-seeds", 2, "--steps", 120]
+    flags += ["--online-steps", 70] * hasattr(script.Args, "online_steps")
+    flags += ["--recipe", "paper"] * (script is osc)  # osc_finetune has `auto`
     graphs = checkpoint(train(script, tmp_path / "a", *flags))["agent"]
     monkeypatch.setattr(script.Stepper, "rehearse", lambda _: 0.0)
     torch.testing.assert_close(graphs, checkpoint(train(script, tmp_path / "b", *flags))["agent"])
+
+
+@needs_gpu
+def test_a_gpu_run_goes_on_exactly_and_on_a_cpu_too(pendulum, tmp_path):
+    flags = *pendulum, "--device", "cuda", "--eval-workers", 0
+    whole = train(osc, tmp_path / "whole", *flags, "--steps", 130)
+    out = train(osc, tmp_path / "out", *flags, "--steps", 57)
+    osc.main(["--resume", "--out", str(out), "--steps", "130"])
+    assert same_weights(whole, out)
+    osc.main(["--resume", "--out", str(out), "--steps", "140", "--device", "cpu"])
+    assert (result(out)["steps"], result(out)["device"]) == (140, "cpu")

@@ -105,7 +105,7 @@ class Judge:
             batch = run.sample(draws.at(step))
             weight = self.weights.gather(1, batch.row)
             if then is None:
-                following, joined = run.following(batch)
+                following, joined = osc.following(run, batch)
                 action, weight = following.action, weight * (joined | (batch.alive == 0))
             else:
                 action = then[batch.row]
