@@ -2,16 +2,17 @@
 
     python benchmark/run.py quick
 
-    python benchmark/run.py table1 --slurm PARTITION --gpus 1
+    python benchmark/run.py table1 table2 --slurm PARTITION --gpus 1
 
     python benchmark/run.py --algorithms osc td3_bc --tasks hopper-medium --stand-in --steps 50_000
 
-The first word may name a suite of suites.py, such as quick, methods or table1. Any flag not
+The first words may name suites of suites.py, such as quick, methods or table1. Any flag not
 listed here goes to the scripts that have it. Run the same command again to go on after a break.
 """
 
 import dataclasses
 import importlib
+import itertools
 import shlex
 import sys
 from dataclasses import dataclass
@@ -38,7 +39,7 @@ class Args:
     stand_in: bool = False  # collect labelled stand-in data in place of D4RL's
     policies: Path | None = None  # for stand-ins: see collect.py
     rows: int | None = None  # for stand-ins: see collect.py
-    out: Path | None = None  # by default runs/SUITE
+    out: Path | None = None  # by default runs/SUITE; with several suites, OUT/SUITE
     jobs: int | None = None  # jobs at once; by default one for each GPU, or else for each core
     seeds_per_job: int | None = None  # trained as one stack; by default all on a GPU, else 1
     dry_run: bool = False  # only list the commands
@@ -70,7 +71,6 @@ def choose_suite(name: str | None, args: Args) -> Suite:
     wanted = args.algorithms or scripts
     methods = {label: line for label, line in suite.methods.items() if line.split()[0] in wanted}
     tasks = list(dict.fromkeys(osc.d4rl_task(task) or task for task in args.tasks or suite.tasks))
-    osc.require(methods and tasks, "nothing to run: name a suite, or give --algorithms and --tasks")
     for task in tasks:
         if not (task in ("grid", *collect.SCRIPTED) or osc.d4rl_task(task) or osc.is_minari(task)):
             osc.make_env(task)
@@ -86,14 +86,16 @@ def stand_in(task: str, suite: Suite, args: Args) -> collect.Args | None:
     return collect.Args(task, None if task in collect.SCRIPTED else args.policies, rows=suite.rows)
 
 
+def flags_of(script: str) -> set[str]:
+    known = {field.name for field in dataclasses.fields(importlib.import_module(script).Args)}
+    return known - {"env", "dataset", "resume", "start_from"}  # these are the runner's to set
+
+
 def plan(suite: Suite, args: Args, extra: Flags, out: Path, on_gpu: bool) -> list[launch.Job]:
-    jobs, used = [], set()
+    jobs = []
     for label, line in suite.methods.items():
         script, *words = line.split()
-        known = {field.name for field in dataclasses.fields(importlib.import_module(script).Args)}
-        known -= {"env", "dataset", "resume", "start_from"}  # these are the runner's to set
-        flags = split_flags(words) | {name: extra[name] for name in extra if name in known}
-        used |= known
+        flags = split_flags(words) | {k: x for k, x in extra.items() if k in flags_of(script)}
         for task in suite.tasks:
             data = stand_in(task, suite, args)
             source = ["--env", data.env, "--dataset", str(data.path)] if data else ["--env", task]
@@ -106,8 +108,6 @@ def plan(suite: Suite, args: Args, extra: Flags, out: Path, on_gpu: bool) -> lis
                 command = [machine.script(script), *source, *sum(flags.values(), [])]
                 command += ["--seed", str(first), "--num-seeds", str(count), "--out", str(folder)]
                 jobs.append(launch.Job(task, folder, [*command, "--resume"]))
-    for name in extra.keys() - used:
-        raise osc.InputError(f"{extra[name][0]} is not a flag that can go to these scripts")
     return jobs
 
 
@@ -120,6 +120,18 @@ def finished(job: launch.Job) -> bool:
     return bool(found) and all(
         r["status"] == "finished" and r["command"] == str(job) for r in found
     )
+
+
+def choose_suites(names: list[str], args: Args) -> dict[Path, Suite]:
+    """Each suite, by the folder for its runs."""
+    if len(names) > 1:
+        suites = {(args.out or Path("runs")) / name: choose_suite(name, args) for name in names}
+    else:
+        name = names[0] if names else None
+        suites = {args.out or Path("runs", name or "custom"): choose_suite(name, args)}
+    suites = {out: suite for out, suite in suites.items() if suite.methods and suite.tasks}
+    osc.require(suites, "nothing to run: name a suite, or give --algorithms and --tasks")
+    return suites
 
 
 def fetch(task: str, data: collect.Args | None) -> None:
@@ -136,27 +148,35 @@ def fetch(task: str, data: collect.Args | None) -> None:
 @osc.short_errors()
 def main(argv: list[str] | None = None) -> None:
     argv = sys.argv[1:] if argv is None else list(argv)
-    name = argv.pop(0) if argv and argv[0] in SUITES else None
+    names = list(itertools.takewhile(SUITES.__contains__, argv))
+    argv = argv[len(names) :]
     args, words = tyro.cli(Args, args=argv, description=__doc__, return_unknown_args=True)
     for key in "num_seeds", "rows", "jobs", "seeds_per_job", "minutes", "memory_gb":
         osc.require((x := getattr(args, key)) is None or x > 0, f"{osc.flag(key)} must be above 0")
-    extra = split_flags(words)
-    suite, out = choose_suite(name, args), args.out or Path("runs", name or "custom")
+    extra, suites = split_flags(words), choose_suites(names, args)
+    scripts = {line.split()[0] for suite in suites.values() for line in suite.methods.values()}
+    for name in extra.keys() - set().union(*map(flags_of, scripts)):
+        raise osc.InputError(f"{extra[name][0]} is not a flag that can go to these scripts")
     value = {name: "=".join(words).split("=")[-1] for name, words in extra.items()}
     threads = int(value["threads"]) if value.get("threads", "").isdigit() else 1
     gpus = 0 if value.get("device") == "cpu" else torch.cuda.device_count()
-    jobs = plan(suite, args, extra, out, on_gpu=bool(args.gpus if args.slurm else gpus))
+    on_gpu = bool(args.gpus if args.slurm else gpus)
+    plans = {out: plan(suite, args, extra, out, on_gpu) for out, suite in suites.items()}
+    jobs = sum(plans.values(), [])
     if args.dry_run:
         print(*jobs, sep="\n")
         return
-    waiting, failed = [job for job in jobs if not finished(job)], {}
-    print(f"{len(jobs)} jobs, of which {len(jobs) - len(waiting)} are finished already")
-    for task, group in results.group_by(waiting, lambda job: job.task).items():
-        try:
-            fetch(task, stand_in(task, suite, args))
-        except osc.InputError as error:
-            failed[f"the data of {task}"] = str(error)
-            waiting = [job for job in waiting if job not in group]
+    plans = {out: [job for job in planned if not finished(job)] for out, planned in plans.items()}
+    done = len(jobs) - sum(map(len, plans.values()))
+    print(f"{len(jobs)} jobs, of which {done} are finished already")
+    waiting, failed = [], {}
+    for out, suite in suites.items():
+        for task in dict.fromkeys(job.task for job in plans[out]):
+            try:
+                fetch(task, stand_in(task, suite, args))
+            except osc.InputError as error:
+                failed[f"the data of {task}"] = str(error)
+        waiting += [job for job in plans[out] if f"the data of {job.task}" not in failed]
     if args.slurm:
         needs = {
             "slurm_partition": args.slurm,
@@ -167,7 +187,8 @@ def main(argv: list[str] | None = None) -> None:
             "cpus_per_task": threads + 4 * args.gpus,
             "slurm_array_parallelism": args.jobs or 256,
         }
-        outcomes = launch.on_slurm(waiting, out, needs | {"gpus_per_node": args.gpus})
+        needs["gpus_per_node"] = args.gpus
+        outcomes = launch.on_slurm(waiting, next(iter(suites)), needs)
     else:
         slots = args.jobs or gpus or max(1, machine.cores() // max(1, threads))
         outcomes = launch.locally(waiting, slots, gpus)
@@ -178,17 +199,17 @@ def main(argv: list[str] | None = None) -> None:
         )
         if not succeeded:
             failed[str(job.folder)] = job.last_words()
-    try:
-        if any(out.rglob("result.json")):
-            print()
+    errors = [f"error: {what} failed: {why}" for what, why in failed.items()]
+    for out in [out for out in suites if any(out.rglob("result.json"))]:
+        print()
+        try:
             table.show((out,))
-            plot = ["python", machine.short(ROOT / "benchmark/plot.py"), str(out)]
-            print(f"\nto draw them: {shlex.join(plot)}")
-    finally:
-        if failed:
-            raise SystemExit(
-                "\n".join(f"error: {what} failed: {why}" for what, why in failed.items())
-            )
+        except SystemExit as error:  # the other suites still get their tables
+            errors.append(str(error))
+        plot = ["python", machine.short(ROOT / "benchmark/plot.py"), str(out)]
+        print(f"\nto draw them: {shlex.join(plot)}")
+    if errors:
+        raise SystemExit("\n".join(errors))
 
 
 if __name__ == "__main__":

@@ -79,6 +79,9 @@ class Args:
     d3rlpy: Path | None = None  # the Python of an environment that has d3rlpy
     peer_osc: tuple[str, ...] = ()  # NAME=COMMAND; given FILE UPDATES, it prints updates a second
     peer_td3_bc: tuple[str, ...] = ()  # the same, for other implementations of TD3+BC
+    peer_iql: tuple[str, ...] = ()  # of IQL
+    peer_cql: tuple[str, ...] = ()  # of CQL
+    peer_dt: tuple[str, ...] = ()  # of DT
     format: Literal["terminal", "markdown"] = "terminal"
 
 
@@ -133,12 +136,13 @@ def peers(args: Args, folder: Path) -> Table:
         return {peer.partition("=")[0]: shlex.split(peer.partition("=")[2]) for peer in peers}
 
     rivals = {"OSC (paper)": named(args.peer_osc), "TD3+BC": named(args.peer_td3_bc)}
+    rivals |= {"IQL": named(args.peer_iql), "CQL": named(args.peer_cql), "DT": named(args.peer_dt)}
     if on_cpu := args.device == "cpu":
         rivals["OSC (paper)"]["plain PyTorch"] = [sys.executable, str(HERE / "plain.py")]
     for method in ("TD3+BC", "BC", "IQL", "CQL") if args.d3rlpy and on_cpu else ():
         command = [str(args.d3rlpy), str(HERE / "peer_d3rlpy.py"), "--method", method]
         rivals.setdefault(method, {})["d3rlpy"] = command
-    rivals = {method: commands for method, commands in rivals.items() if method in args.methods}
+    rivals = {method: found for method, found in rivals.items() if found and method in args.methods}
     rates: dict[tuple[str, str], list[float]] = {}
     for _ in range(args.rounds):
         for method, commands in rivals.items():

@@ -40,6 +40,39 @@ METHODS = {  # each method, and what it needs at that size
     "osc": f"osc {SMALL} --steps 15_000",
 }
 PAPER = {name: name for name in ("bc", "bcq", "dt", "td3_bc", "cql", "iql", "spot")}
+MEDIUM = [f"{robot}-medium" for robot in ROBOTS]
+SWEEPS = {  # Fig. 4, around the preset λ = 0.4, α = 10, ε = 0.4
+    "lam": "osc --recipe paper --lam 0.01 0.1 0.4 1",
+    "alpha": "osc --recipe paper --alpha 1 5 10 20",
+    "eps": "osc --recipe paper --eps 0.1 0.4 0.8 1.6",
+}
+CORNERS = {  # Fig. 5, all from one script, so that nothing else differs
+    f"{penalty}_{estimator}": f"spot --penalty {penalty} --estimator {estimator}"
+    for penalty in ("osc", "spot")
+    for estimator in ("diffusion", "cvae")
+}
+# The paper's experiments at the budgets of docs/results.md.
+OWN = "--steps 200_000 --eval-every 25_000"
+ESTIMATOR = "--estimator-steps 30_000"
+ONLINE = "--steps 200_000 --online-steps 100_000"
+OWN_TABLE1 = {
+    "rebrac": f"rebrac {OWN}",
+    "spot": f"spot {OWN} {ESTIMATOR}",
+    "osc_auto": f"osc {OWN} --steps 195_000",  # after its 5,000 cloning updates
+    "osc_paper": f"osc --recipe paper {OWN} {ESTIMATOR}",
+} | {name: f"{name} {OWN}" for name in ("iql", "td3_bc", "bc")}
+OWN_TABLE2 = {
+    "osc_paper": f"osc_finetune --recipe paper {ONLINE} {ESTIMATOR}",
+    "osc_auto": f"osc_finetune {ONLINE} --steps 195_000",
+    "spot": f"spot {ONLINE} {ESTIMATOR}",
+    "iql": f"iql {ONLINE}",
+}
+
+
+def shorter(methods: dict[str, str]) -> dict[str, str]:
+    return {name: f"{line} {OWN} {ESTIMATOR}" for name, line in methods.items()}
+
+
 SUITES = {
     "table1": Suite(PAPER | {"osc": "osc --recipe paper"}, GYM + MAZES, 10),
     "table2": Suite(
@@ -58,24 +91,12 @@ SUITES = {
         GYM + MAZES,
         4,
     ),
-    "sweeps": Suite(  # Fig. 4, around the preset λ = 0.4, α = 10, ε = 0.4
-        {
-            "lam": "osc --recipe paper --lam 0.01 0.1 0.4 1",
-            "alpha": "osc --recipe paper --alpha 1 5 10 20",
-            "eps": "osc --recipe paper --eps 0.1 0.4 0.8 1.6",
-        },
-        ["walker2d-medium"],
-        3,
-    ),
-    "ablation": Suite(  # Fig. 5, all from one script, so that nothing else differs
-        {
-            f"{penalty}_{estimator}": f"spot --penalty {penalty} --estimator {estimator}"
-            for penalty in ("osc", "spot")
-            for estimator in ("diffusion", "cvae")
-        },
-        GYM,
-        3,
-    ),
+    "sweeps": Suite(SWEEPS, ["walker2d-medium"], 3),
+    "ablation": Suite(CORNERS, GYM, 3),
+    "own_table1": Suite(OWN_TABLE1, MEDIUM, 5, stand_in=True),
+    "own_table2": Suite(OWN_TABLE2, ["antmaze-umaze"], 4, stand_in=True),
+    "own_sweeps": Suite(shorter(SWEEPS), ["walker2d-medium"], 3, stand_in=True),
+    "own_ablation": Suite(shorter(CORNERS), MEDIUM[1:], 5, stand_in=True),
     "auto": Suite(  # the test set of `auto`, whose 5,000 cloning updates count toward the 30,000
         {
             "osc": "osc --steps 25_000 --eval-episodes 20",

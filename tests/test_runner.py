@@ -44,6 +44,15 @@ def test_a_dry_run_lists_the_commands_and_writes_nothing(tmp_path, capsys):
     assert not any(tmp_path.iterdir())
 
 
+def test_several_suites_are_one_list_of_jobs(capsys):
+    both = commands(capsys, "table1", "table2")
+    assert both == commands(capsys, "table1") + commands(capsys, "table2")
+    lines = commands(capsys, "table1", "table2", "--online-steps", "7", "--algorithms", "bc", "iql")
+    assert {Path(line[1]).stem for line in lines} == {"bc", "iql"}
+    lines = commands(capsys, "table1", "table2", "--out", "x", "--algorithms", "dt")
+    assert all(line[-2].startswith("x/table1/") for line in lines)
+
+
 @pytest.mark.parametrize(
     ("words", "cause"),
     [
@@ -84,6 +93,7 @@ def test_jobs_run_through_submitit(tmp_path, monkeypatch):
     assert {job.folder.name: succeeded for job, succeeded in outcomes} == {"0": True, "1": False}
 
 
+WITH_AUTO = "quick", "auto", "methods", "own_table1", "own_table2"
 FIGURES = {"sweeps": "fig4_sweeps", "ablation": "fig5_ablation", "grid": "fig1_grid"}
 
 
@@ -100,11 +110,15 @@ def test_every_suite_runs_to_its_table_and_figure(name, tmp_path, capsys, monkey
         monkeypatch.setattr(launch, "locally", in_this_process)
     words = [name, "--tasks", SUITES[name].tasks[-1], "--num-seeds", "1", "--steps", "4"]
     words += ["--stand-in", "--rows", "500", "--width", "16", "--eval-episodes", "1"]
-    words += ["--estimator-steps", "4"] + ["--online-steps", "4"] * (name in ("table2", "grid"))
-    run.main(words + ["--clone-steps", "4"] * (name in ("quick", "auto", "methods")))
+    words += ["--estimator-steps", "4"] + ["--online-steps", "4"] * (
+        name.endswith(("table2", "grid"))
+    )
+    run.main(words + ["--clone-steps", "4"] * (name in WITH_AUTO))
     assert "Last evaluation" in capsys.readouterr().out
     found = [json.loads(path.read_text()) for path in tmp_path.rglob("result.json")]
     assert len({result["config"]["out"] for result in found}) == len(SUITES[name].methods)
     assert {result["data_kind"] for result in found} == {"other" if name == "grid" else "stand-in"}
     plot.main(["runs"])
-    assert (tmp_path / "runs/figures" / f"{FIGURES.get(name, 'curves')}.png").exists()
+    assert (
+        tmp_path / "runs/figures" / f"{FIGURES.get(name.removeprefix('own_'), 'curves')}.png"
+    ).exists()
