@@ -87,6 +87,7 @@ class Args:
     save_every: float = 60.0  # seconds between checkpoints
     device: str = "auto"  # cpu, cuda or cuda:N; auto takes a GPU if there is one
     precision: Literal["auto", "bf16", "tf32", "fp32"] = "auto"  # of the hidden layers' products
+    compile: bool = False  # faster updates after a slow start; needs a C++ compiler
     threads: int = 1  # CPU threads for training; more help only on an idle machine
     eval_workers: int | None = None  # evaluation processes; by default for a GPU or a maze
     batch_size: int = 256  # transitions in each update
@@ -648,6 +649,13 @@ class Adam(nn.Module):
         )  # fmt: skip
 
 
+def unfused_adam(*lists: list[Tensor], lr: Any, beta1: float, beta2: float, **kw: Any) -> None:
+    """What `torch._fused_adam_` does, for the compiler, which can't take that operator."""
+    for weight, grad, mean, square, count in zip(*lists[:4], lists[5], strict=True):
+        spread = (square.lerp_(grad * grad, 1 - beta2) / (1 - beta2**count)).sqrt() + kw["eps"]
+        weight.sub_(lr / (1 - beta1**count) * mean.lerp_(grad, 1 - beta1) / spread)
+
+
 def cosine(progress: Tensor) -> Tensor:
     return (1 + torch.cos(math.pi * progress)) / 2
 
@@ -664,6 +672,7 @@ class Draws:
         self.seeds, self.stage, self.shape = run.seeds, stage, (BLOCK, batch_size)
         self.generator, self.block, self.slot = torch.Generator(run.device), 0, 0
         self.steps = torch.arange(BLOCK, device=run.device)
+        self.cursor: Tensor | None = None  # stands for the slot while an update is traced
         self.tables: dict[str, tuple[Tensor, Callable[..., Tensor]]] = {}
 
     def at(self, step: int) -> Draws:
@@ -687,16 +696,19 @@ class Draws:
             self.fill(name)
         return self.tables[name][0]
 
+    def now(self, table: Tensor) -> Tensor:
+        return table[:, self.slot] if self.cursor is None else table[:, self.cursor][:, 0]
+
     def step(self) -> Tensor:
-        return self.steps[self.slot]
+        return self.now(self.steps[None])[0]
 
     def normal(self, name: str, *shape: int) -> Tensor:
         table = self.table(name, Tensor.normal_, *self.shape, *shape, dtype=torch.float32)
-        return table[:, self.slot]
+        return self.now(table)
 
     def integers(self, name: str, high: Tensor | int, *shape: int) -> Tensor:
         table = self.table(name, Tensor.random_, *self.shape, *shape, dtype=torch.int64)
-        return table[:, self.slot] % high
+        return self.now(table) % high
 
     def dropout(self, name: str, p: float, width: int, layers: int = 2) -> Tensor | None:
         """Masks for the hidden layers, [layer, run, batch, width].
@@ -725,7 +737,7 @@ class Stage(NamedTuple):
     before: Callable[[], None] | None = None  # called once, ahead of the first update
     act: Callable[[int], None] | None = None  # called ahead of every update
     sample: Callable[[Draws], Batch] | None = None  # by default from the offline data
-    capture: bool = True  # False for an update that has to wait for the GPU
+    capture: bool = True  # False for an update that can be neither replayed nor compiled
 
 
 class Stepper:
@@ -736,10 +748,35 @@ class Stepper:
         self.draws = Draws(run, stage.name, stage.batch_size or run.args.batch_size)
         self.graphs: list[tuple[torch.cuda.CUDAGraph, Metrics]] = []
         self.metrics: Metrics = {}
+        self.args, self.compiled = run.args, list[Callable[[Tensor], Metrics]]()
+        self.cursors = [torch.tensor([slot], device=run.device) for slot in range(BLOCK)]
 
     def update(self, draws: Draws) -> Metrics:
+        if self.compiled:
+            with torch.no_grad():  # the backward passes are part of the trace
+                return self.compiled[draws.slot % len(self.compiled)](self.cursors[draws.slot])
         metrics = self.stage.update(self.sample(draws), draws)
         return {name: value.detach() for name, value in metrics.items()}
+
+    def compile(self) -> None:
+        """Trace an even and an odd update whole, from sampling to Adam, and fuse their kernels."""
+        from torch.fx.experimental.proxy_tensor import make_fx
+
+        def update(cursor: Tensor) -> Metrics:
+            self.draws.cursor = cursor
+            return self.update(self.draws)
+
+        adam, traces = torch.ops.aten._fused_adam_, {}
+        trace = make_fx(update, dict.fromkeys([adam.default, adam.tensor_lr], unfused_adam))
+        for step in range(2):
+            graph = trace(self.cursors[self.draws.at(step).slot])
+            traces[graph.code] = graph  # the two may be the same
+        self.compiled = [torch.compile(graph, fullgraph=True) for graph in traces.values()]
+        try:
+            for step in range(2):
+                self(step)
+        except torch._dynamo.exc.BackendCompilerFailed as error:
+            raise InputError(f"--compile failed: {error.inner_exception}") from None
 
     def __call__(self, step: int) -> None:
         draws = self.draws.at(step)
@@ -754,6 +791,8 @@ class Stepper:
         """Warm up, capture and time the update, in seconds. The caller puts the weights back."""
         for step in range(2):
             self(step)
+        if self.args.compile and self.stage.capture:
+            self.compile()
         if self.device.type == "cuda" and self.stage.capture:
             pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.current_stream()
             for step in range(BLOCK):
@@ -1383,7 +1422,7 @@ def start_worker() -> None:
 # >>> folder, from osc.py
 FORMATS = {".pt": 2, ".json": 1}  # of checkpoint.pt and policy.pt, and of result.json
 FOLDERS = {"out", "resume", "start_from", "estimator_from"}  # a command's flags, not its run's
-LOCAL = FOLDERS | {"save_every", "device", "precision", "threads", "eval_workers"}
+LOCAL = FOLDERS | {"save_every", "device", "precision", "compile", "threads", "eval_workers"}
 ONLINE = {"online_steps", "online_gamma", "lam_end", "exploration"}
 
 

@@ -19,6 +19,7 @@ NAMES |= {"osc": "OSC", "osc_finetune": "OSC fine-tuned"}
 # Settings that say where or how often, not what was trained.
 INCIDENTAL = {"env", "dataset", "seed", "num_seeds", "eval_every", "out", "resume", "save_every"}
 INCIDENTAL |= {"device", "precision", "threads", "eval_workers", "start_from", "estimator_from"}
+INCIDENTAL |= {"compile"}
 Result = dict[str, Any]
 T = TypeVar("T")
 

@@ -76,6 +76,7 @@ class Args:
     rows: int = 1_000_000  # for all but sizes
     methods: tuple[str, ...] = tuple(SCRIPTS)  # the scripts to time
     device: str = "cpu"  # for our scripts; plain PyTorch and d3rlpy are timed only on a CPU
+    compile: bool = False  # pass --compile to our scripts; peers times them both ways
     d3rlpy: Path | None = None  # the Python of an environment that has d3rlpy
     peer_osc: tuple[str, ...] = ()  # NAME=COMMAND; given FILE UPDATES, it prints updates a second
     peer_td3_bc: tuple[str, ...] = ()  # the same, for other implementations of TD3+BC
@@ -83,6 +84,10 @@ class Args:
     peer_cql: tuple[str, ...] = ()  # of CQL
     peer_dt: tuple[str, ...] = ()  # of DT
     format: Literal["terminal", "markdown"] = "terminal"
+
+    @property
+    def flags(self) -> list[str]:
+        return ["--device", self.device, *["--compile"] * self.compile]
 
 
 def random_data(folder: Path, rows: int, observations: int, actions: int) -> Path:
@@ -143,23 +148,24 @@ def peers(args: Args, folder: Path) -> Table:
         command = [str(args.d3rlpy), str(HERE / "peer_d3rlpy.py"), "--method", method]
         rivals.setdefault(method, {})["d3rlpy"] = command
     rivals = {method: found for method, found in rivals.items() if found and method in args.methods}
+    ours = {"ours": [], "ours, fp32": ["--precision", "fp32"]}
+    ours |= {"ours, compiled": ["--compile"]} if args.compile else {}
     rates: dict[tuple[str, str], list[float]] = {}
     for _ in range(args.rounds):
         for method, commands in rivals.items():
-            for precision in "auto", "fp32":
-                flags = "--precision", precision, "--device", args.device
-                rate = measure(method, data, args.updates, *flags)["updates_per_second"]
-                rates.setdefault((method, f"ours, {precision}"), []).append(rate)
+            for name, flags in ours.items():
+                result = measure(method, data, args.updates, *flags, "--device", args.device)
+                rates.setdefault((method, name), []).append(result["updates_per_second"])
             for name, command in commands.items():
                 printed = subprocess.check_output([*command, str(data), str(args.updates)])
                 rates.setdefault((method, name), []).append(float(printed.split()[-1]))
     median = {key: statistics.median(values) for key, values in rates.items()}
-    rows = [["method", "code", "updates/s", "range", "ours (auto) is", "ours (fp32) is"]]
+    rows = [["method", "code", "updates/s", "range", *(f"{name} is" for name in ours)]]
     for (method, name), values in rates.items():
-        ours = [median[method, f"ours, {precision}"] for precision in ("auto", "fp32")]
-        ratios = [f"{x / median[method, name]:.2f}×" * (name in rivals[method]) for x in ours]
+        ratios = [median[method, own] / median[method, name] for own in ours]
+        shown = [f"{ratio:.2f}×" * (name not in ours) for ratio in ratios]
         span = f"{min(values):.0f}–{max(values):.0f}"
-        rows.append([method, name, f"{median[method, name]:.0f}", span, *ratios])
+        rows.append([method, name, f"{median[method, name]:.0f}", span, *shown])
     return Table("The update loop, side by side", rows)
 
 
@@ -167,7 +173,7 @@ def stages(args: Args, folder: Path) -> Table:
     data, loops = random_data(folder, args.rows, 17, 6), [f"{name}/s" for name in LOOPS]
     rows = [["method", "first update", *loops, "evaluation", "checkpoint"]]
     for method in args.methods:
-        flags = "--env", "halfcheetah-medium", "--device", args.device, "--eval-every", "1000000000"
+        flags = "--env", "halfcheetah-medium", *args.flags, "--eval-every", "1000000000"
         result = measure(method, data, args.updates, *flags, "--save-every", "1e9")
         seconds, rates = result["seconds"], loop_rates(result, args.updates)
         evaluation = seconds["evaluation"] / len(result["curve"])
@@ -183,7 +189,7 @@ def sizes(args: Args, folder: Path) -> Table:
     rows = [["rows", "obs.", "batch", "seeds", *methods, "first update", "peak GB", "data GB"]]
     for count, observations, actions, batch, seeds in SIZES:
         data = random_data(folder, count, observations, actions)
-        flags = "--batch-size", str(batch), "--num-seeds", str(seeds), "--device", args.device
+        flags = "--batch-size", str(batch), "--num-seeds", str(seeds), *args.flags
         updates = max(2, args.updates * 256 // batch // seeds)
         found = [measure(method, data, updates, *flags) for method in methods]
         rates = [f"{result['updates_per_second']:.0f}" for result in found]
@@ -202,7 +208,7 @@ def seeds(args: Args, folder: Path) -> Table:
         online = "--online-steps" in SCRIPTS[method]
         script, *flags = words(method, ant if online else walker, args.updates)
         flags += "--env antmaze-umaze --eval-episodes 1 --eval-workers 0".split() * online
-        flags += ["--num-seeds", count, "--device", args.device, "--out", str(folder / "run")]
+        flags += ["--num-seeds", count, *args.flags, "--out", str(folder / "run")]
         with contextlib.redirect_stdout(io.StringIO()):
             importlib.import_module(script).main(flags)
         result = json.loads((folder / "run/seed0/result.json").read_text())
