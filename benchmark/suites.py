@@ -52,25 +52,24 @@ CORNERS = {  # Fig. 5, all from one script, so that nothing else differs
     for estimator in ("diffusion", "cvae")
 }
 # The paper's experiments at the budgets of docs/results.md.
-OWN = "--steps 200_000 --eval-every 25_000"
-ESTIMATOR = "--estimator-steps 30_000"
-ONLINE = "--steps 200_000 --online-steps 100_000"
+LONG, MID = "--steps 150_000 --eval-every 15_000", "--steps 100_000 --eval-every 10_000"
+DIFFUSION, CVAE = "--estimator-steps 30_000", "--estimator-steps 10_000"
+ONLINE = "--steps 100_000 --online-steps 50_000"
 OWN_TABLE1 = {
-    "rebrac": f"rebrac {OWN}",
-    "spot": f"spot {OWN} {ESTIMATOR}",
-    "osc_auto": f"osc {OWN} --steps 195_000",  # after its 5,000 cloning updates
-    "osc_paper": f"osc --recipe paper {OWN} {ESTIMATOR}",
-} | {name: f"{name} {OWN}" for name in ("iql", "td3_bc", "bc")}
+    "osc_auto": f"osc {LONG} --steps 145_000",  # after its 5,000 cloning updates
+    "osc_paper": f"osc --recipe paper {LONG} {DIFFUSION}",
+    "spot": f"spot {LONG} {CVAE}",
+    "rebrac": f"rebrac {LONG} --batch-size 256",
+} | {name: f"{name} {LONG}" for name in ("iql", "td3_bc", "bc")}
 OWN_TABLE2 = {
-    "osc_paper": f"osc_finetune --recipe paper {ONLINE} {ESTIMATOR}",
-    "osc_auto": f"osc_finetune {ONLINE} --steps 195_000",
-    "spot": f"spot {ONLINE} {ESTIMATOR}",
+    "osc_paper": f"osc_finetune --recipe paper {ONLINE} {DIFFUSION}",
+    "spot": f"spot {ONLINE} {CVAE}",
     "iql": f"iql {ONLINE}",
 }
 
 
 def shorter(methods: dict[str, str]) -> dict[str, str]:
-    return {name: f"{line} {OWN} {ESTIMATOR}" for name, line in methods.items()}
+    return {k: f"{line} {MID} {CVAE if 'cvae' in k else DIFFUSION}" for k, line in methods.items()}
 
 
 SUITES = {
@@ -93,10 +92,10 @@ SUITES = {
     ),
     "sweeps": Suite(SWEEPS, ["walker2d-medium"], 3),
     "ablation": Suite(CORNERS, GYM, 3),
-    "own_table1": Suite(OWN_TABLE1, MEDIUM, 5, stand_in=True),
-    "own_table2": Suite(OWN_TABLE2, ["antmaze-umaze"], 4, stand_in=True),
-    "own_sweeps": Suite(shorter(SWEEPS), ["walker2d-medium"], 3, stand_in=True),
-    "own_ablation": Suite(shorter(CORNERS), MEDIUM[1:], 5, stand_in=True),
+    "own_table1": Suite(OWN_TABLE1, MEDIUM, 3, stand_in=True),
+    "own_table2": Suite(OWN_TABLE2, ["antmaze-umaze"], 1, stand_in=True),
+    "own_sweeps": Suite(shorter(SWEEPS), ["walker2d-medium"], 1, stand_in=True),
+    "own_ablation": Suite(shorter(CORNERS), MEDIUM[1:], 2, stand_in=True),
     "auto": Suite(  # the test set of `auto`, whose 5,000 cloning updates count toward the 30,000
         {
             "osc": "osc --steps 25_000 --eval-episodes 20",

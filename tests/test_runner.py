@@ -93,7 +93,7 @@ def test_jobs_run_through_submitit(tmp_path, monkeypatch):
     assert {job.folder.name: succeeded for job, succeeded in outcomes} == {"0": True, "1": False}
 
 
-WITH_AUTO = "quick", "auto", "methods", "own_table1", "own_table2"
+WITH_AUTO = "quick", "auto", "methods", "own_table1"
 FIGURES = {"sweeps": "fig4_sweeps", "ablation": "fig5_ablation", "grid": "fig1_grid"}
 
 
