@@ -207,7 +207,6 @@ class MLP(nn.Module):
         activation: Callable[[Tensor], Tensor] = torch.relu_,
         last_init: float | None = None,
         members: int = 1,
-        hidden_bias: float | None = None,
     ) -> None:
         super().__init__()
         self.activation, self.bf16 = activation, run.precision == "bf16"
@@ -222,8 +221,6 @@ class MLP(nn.Module):
                 parameter = nn.Parameter(((2 * start - 1) * bound).to(run.device))
                 self.register_parameter(f"{kind}{i}", parameter)
                 self.layers[i].append(parameter)
-            if hidden_bias is not None and i < len(sizes) - 2:
-                nn.init.constant_(parameter, hidden_bias)
 
     def forward(self, x: Tensor, masks: Tensor | None = None) -> Tensor:
         last, count = len(self.layers) - 1, x.shape[0]

@@ -264,7 +264,6 @@ class TD3(nn.Module):
     """An actor and twin critics for each run. A subclass gives the actor its loss."""
 
     depth, critics, judges = 2, 2, 1  # hidden layers; critics; those whose least Q the actor climbs
-    hidden_bias: float | None = None
 
     def __init__(self, run: Run, normalize: Callable[[Tensor], Tensor] | None = None) -> None:
         super().__init__()
@@ -272,10 +271,9 @@ class TD3(nn.Module):
         states, actions, hidden = run.state_dim, run.action_dim, [args.width] * self.depth
         actor_init, critic_init = (1e-3, 3e-3) if args.small_init else (None, None)
         activation = (normalize or layer_norm_relu) if args.layer_norm else torch.relu_
-        bias = self.hidden_bias
-        self.actor = MLP(run, "actor", [states, *hidden, actions], torch.relu_, actor_init, 1, bias)
+        self.actor = MLP(run, "actor", [states, *hidden, actions], torch.relu_, actor_init)
         sizes = [states + actions, *hidden, 1]
-        self.critic = MLP(run, "critic", sizes, activation, critic_init, self.critics, bias)
+        self.critic = MLP(run, "critic", sizes, activation, critic_init, self.critics)
         self.actor_target, self.critic_target = self.actor.target(), self.critic.target()
         self.actor_adam = Adam(self.actor, args.actor_lr)
         self.critic_adam = Adam(self.critic, args.critic_lr)
@@ -502,7 +500,6 @@ class MLP(nn.Module):
         activation: Callable[[Tensor], Tensor] = torch.relu_,
         last_init: float | None = None,
         members: int = 1,
-        hidden_bias: float | None = None,
     ) -> None:
         super().__init__()
         self.activation, self.bf16 = activation, run.precision == "bf16"
@@ -517,8 +514,6 @@ class MLP(nn.Module):
                 parameter = nn.Parameter(((2 * start - 1) * bound).to(run.device))
                 self.register_parameter(f"{kind}{i}", parameter)
                 self.layers[i].append(parameter)
-            if hidden_bias is not None and i < len(sizes) - 2:
-                nn.init.constant_(parameter, hidden_bias)
 
     def forward(self, x: Tensor, masks: Tensor | None = None) -> Tensor:
         last, count = len(self.layers) - 1, x.shape[0]

@@ -144,7 +144,6 @@ class TD3(nn.Module):
     """An actor and twin critics for each run. A subclass gives the actor its loss."""
 
     depth, critics, judges = 2, 2, 1  # hidden layers; critics; those whose least Q the actor climbs
-    hidden_bias: float | None = None
 
     def __init__(self, run: Run, normalize: Callable[[Tensor], Tensor] | None = None) -> None:
         super().__init__()
@@ -152,10 +151,9 @@ class TD3(nn.Module):
         states, actions, hidden = run.state_dim, run.action_dim, [args.width] * self.depth
         actor_init, critic_init = (1e-3, 3e-3) if args.small_init else (None, None)
         activation = (normalize or layer_norm_relu) if args.layer_norm else torch.relu_
-        bias = self.hidden_bias
-        self.actor = MLP(run, "actor", [states, *hidden, actions], torch.relu_, actor_init, 1, bias)
+        self.actor = MLP(run, "actor", [states, *hidden, actions], torch.relu_, actor_init)
         sizes = [states + actions, *hidden, 1]
-        self.critic = MLP(run, "critic", sizes, activation, critic_init, self.critics, bias)
+        self.critic = MLP(run, "critic", sizes, activation, critic_init, self.critics)
         self.actor_target, self.critic_target = self.actor.target(), self.critic.target()
         self.actor_adam = Adam(self.actor, args.actor_lr)
         self.critic_adam = Adam(self.critic, args.critic_lr)
@@ -210,10 +208,11 @@ def relu_layer_norm(x: Tensor) -> Tensor:
 class ReBRAC(TD3):
     """Tensors are [run, batch, ...]: a run is one seed at one setting. Both penalties are sums."""
 
-    depth, judges, hidden_bias = 3, 2, 0.1
+    depth, judges = 3, 2
 
     def __init__(self, run: Run) -> None:
         super().__init__(run, relu_layer_norm)
+        lift_biases(self.actor, self.actor_target, self.critic, self.critic_target)
         self.actor_beta, self.critic_beta = run.setting("actor_beta"), run.setting("critic_beta")
         self.policy = self.actor
 
@@ -272,7 +271,6 @@ class MLP(nn.Module):
         activation: Callable[[Tensor], Tensor] = torch.relu_,
         last_init: float | None = None,
         members: int = 1,
-        hidden_bias: float | None = None,
     ) -> None:
         super().__init__()
         self.activation, self.bf16 = activation, run.precision == "bf16"
@@ -287,8 +285,6 @@ class MLP(nn.Module):
                 parameter = nn.Parameter(((2 * start - 1) * bound).to(run.device))
                 self.register_parameter(f"{kind}{i}", parameter)
                 self.layers[i].append(parameter)
-            if hidden_bias is not None and i < len(sizes) - 2:
-                nn.init.constant_(parameter, hidden_bias)
 
     def forward(self, x: Tensor, masks: Tensor | None = None) -> Tensor:
         last, count = len(self.layers) - 1, x.shape[0]
@@ -538,6 +534,17 @@ def prepare_machine(args: Args) -> tuple[torch.device, str]:
 
 
 # <<< stack
+
+
+# >>> biases
+def lift_biases(*nets: MLP) -> None:
+    """Start the hidden layers' biases at 0.1."""
+    for net in nets:
+        for _, bias in net.layers[:-1]:
+            nn.init.constant_(bias, 0.1)
+
+
+# <<< biases
 
 
 # >>> data, from osc.py
