@@ -1451,7 +1451,8 @@ class Run(Folder):
         for i, result in enumerate(self.results):
             line = result.get("error") or "trained; there is no simulator to score it in"
             if result["status"] == "finished" and result["curve"]:
-                line = f"{self.describe([i])} (at the start {result['curve'][0][key]:.1f})"
+                start = "after cloning" if self.done.get("cloning") else "at the start"
+                line = f"{self.describe([i])} ({start} {result['curve'][0][key]:.1f})"
                 if "offline_return" in result:
                     line = f"offline {self.describe([i], 'offline_')} → {self.describe([i])}"
                 if result.get("exploring_return") is not None:
