@@ -8,7 +8,6 @@ unusual(observation, action)    # the share of logged actions with a smaller F; 
 
 import sys
 from collections.abc import Callable
-from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -98,7 +97,7 @@ def of_run(trained: common.Trained, dataset: str | None = None) -> Support:
     name, config = trained.result["algorithm"], trained.result["config"]
     osc.require(name in ("osc", "osc_finetune"), f"{name}.py has no support check; osc.py has")
     saved, (data, holdout) = osc.load(trained.folder / "../checkpoint.pt"), trained.data(dataset)
-    config = {field.name: saved["config"][field.name] for field in fields(osc.Args)}
+    config = {key: value for key, value in saved["config"].items() if hasattr(osc.Args, key)}
     config |= {"num_seeds": 1, "lam": (1.0,), "alpha": (), "eps": (), "out": None}
     config |= {"device": "cpu", "precision": "fp32", "threads": torch.get_num_threads()}
     run = osc.Run(osc.Args(**config), data.without_every(holdout))
