@@ -564,7 +564,7 @@ def prepare_machine(args: Args) -> tuple[torch.device, str]:
     if name != "cpu":
         torch.cuda.set_stream(torch.cuda.Stream(name))  # graphs can't use the default stream
         precision = "tf32" if args.precision == "auto" else args.precision
-        torch.backends.cuda.matmul.fp32_precision = "ieee" if precision == "fp32" else "tf32"
+        torch.backends.cuda.matmul.allow_tf32 = precision != "fp32"  # the switch that compile reads
         return torch.device(name), precision
     require(args.precision != "tf32", "--precision tf32 needs a GPU")
     if platform.libc_ver()[0] == "glibc":  # else it gives back, and refaults, each update's memory

@@ -27,6 +27,7 @@ except ImportError:
 
 STYLE: Any = {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}
 STYLE |= {"axes.formatter.useoffset": False}
+BELOW = 0.5, -0.2  # where a legend covers no curve
 SYMBOLS = {"lam": "λ", "alpha": "α", "eps": "ε"}
 PATH = [(0, 0), (0, 1), (0, 2), (1, 2), (2, 2), (3, 2), (4, 2), (4, 3), (4, 4)]  # row, column
 
@@ -53,7 +54,7 @@ def learning_curves(cells: list[Cell]) -> Figure | None:
     cells = [cell for cell in cells if len(cell.values()) and cell.runs[0]["curve"]]
     if not (rows := group_by(cells, lambda cell: cell.row)):
         return None
-    figure, axes = panels(len(rows))
+    figure, axes = panels(len(rows), size=(4.4, 4.0))
     colours = {column: f"C{i}" for i, column in enumerate(group_by(cells, lambda c: c.column))}
     for ax, (row, members) in zip(axes, sorted(rows.items()), strict=True):
         for cell in members:
@@ -67,7 +68,8 @@ def learning_curves(cells: list[Cell]) -> Figure | None:
             ax.axhline(own, color="grey", linestyle=":", label="the data")
         ax.set(title=printable(row), xlabel="updates", ylabel=f"{cell.unit}, mean ± sd")
         ax.xaxis.set_major_formatter(matplotlib.ticker.EngFormatter(sep=""))
-        ax.legend(fontsize=7, frameon=False)
+        across = max(1, 80 // (12 + max(len(cell.column) for cell in members)))
+        ax.legend(fontsize=7, frameon=False, ncols=across, loc="upper center", bbox_to_anchor=BELOW)
     return figure
 
 
