@@ -27,6 +27,7 @@ sys.path[:0] = [str(ROOT := Path(__file__).parents[1]), str(ROOT / "algorithms")
 import h5py
 import numpy as np
 import osc
+import torch
 import tyro
 from tqdm import tqdm
 
@@ -249,9 +250,14 @@ def collect(args: Args) -> None:
     total = sum(rows for _, rows in parts(args))
     workers, collected = args.workers or min(cores(), 1 + total // 200_000), []
     os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"  # for the workers
+    # OpenBLAS rounds differently on AVX-512, and a robot turns that into other episodes. It picks
+    # its kernels as it loads, so a network is run only in the workers.
+    if torch.cpu.get_capabilities().get("avx2"):
+        os.environ["OPENBLAS_CORETYPE"] = "Haswell"
+    here = workers == 1 and args.task in SCRIPTED
     pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), osc.start_worker)
     with pool, tqdm(total=total, desc=args.label, unit="row", disable=None) as bar:
-        for episode in episodes(args, pool.map if workers > 1 else map, workers):
+        for episode in episodes(args, map if here else pool.map, workers):
             collected.append(episode)
             bar.update(min(len(episode["rewards"]), total - bar.n))
     if csv:

@@ -1,8 +1,13 @@
+import os
+import subprocess
+import sys
+
 import h5py
 import numpy as np
 import osc
 import pytest
-from helpers import SHARED, needs_shared, refusal, train
+import torch
+from helpers import ROOT, SHARED, needs_shared, refusal, train
 
 from benchmark import collect
 
@@ -29,6 +34,15 @@ def test_the_file_does_not_depend_on_the_number_of_processes(tmp_path):
     for workers in "12":
         made(tmp_path / workers, "hopper-random", "--rows", 1000, "--workers", workers)
     assert (tmp_path / "1").read_bytes() == (tmp_path / "2").read_bytes()
+
+
+@pytest.mark.skipif(not torch.cpu.get_capabilities().get("avx2"), reason="needs AVX2")
+def test_the_file_does_not_depend_on_the_kernels_that_openblas_would_pick(tmp_path):
+    command = [sys.executable, ROOT / "benchmark/collect.py", "hopper-medium", "--rows", "1000"]
+    for cpu in "Nehalem", "Haswell":
+        env = os.environ | {"OPENBLAS_CORETYPE": cpu}
+        subprocess.run([*command, "--out", cpu], env=env, check=True)
+    assert (tmp_path / "Nehalem").read_bytes() == (tmp_path / "Haswell").read_bytes()
 
 
 def test_a_maze_has_d4rls_layout(tmp_path):
