@@ -58,7 +58,7 @@ ONLINE = "--steps 100_000 --online-steps 50_000"
 OWN_TABLE1 = {
     "osc_auto": f"osc {LONG} --steps 145_000",  # after its 5,000 cloning updates
     "osc_paper": f"osc --recipe paper {LONG} {DIFFUSION}",
-    "spot": f"spot {LONG} {CVAE}",
+    "spot": f"spot {LONG}",
     "rebrac": f"rebrac {LONG} --batch-size 256",
 } | {name: f"{name} {LONG}" for name in ("iql", "td3_bc", "bc")}
 OWN_TABLE2 = {
